@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import optax
 from flax.training.train_state import TrainState
 
-from fbls_jax._jacobian import Jacobian
+from fbls_jax.jacobian._jacobian import Jacobian
 
 _State = TypeVar("_State", bound=TrainState)
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from fbls_jax import _linearize
-from fbls_jax._jacobian import Jacobian
+from fbls_jax.jacobian import _linearize
+from fbls_jax.jacobian._jacobian import Jacobian
 
 
 def linearize(

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import fbls_jax as fb
-from fbls_jax import _warmup
+from fbls_jax.transforms import _warmup
 from tests import problem
 from tests.problem import assert_close, assert_same_bits
 

@@ -8,7 +8,7 @@ import optax
 
 import fbls_jax as fb
 from benchmarks.quality.train import Method
-from fbls_jax import _alias
+from fbls_jax import _aliases
 
 
 def _cosine(steps: int) -> optax.Schedule:
@@ -38,13 +38,13 @@ def _fbls(tasks: int, steps: int, rate: Any) -> optax.GradientTransformation:
 # Each ablation is `fbls` itself with one element replaced, so it cannot drift from the default.
 def _without_search(tasks: int, steps: int, rate: Any) -> optax.GradientTransformation:
     element = optax.stateless(lambda lazy, _: optax.tree.scale(rate, lazy.compute()))
-    with mock.patch.object(_alias, "scale_by_latent_linesearch", return_value=element):
+    with mock.patch.object(_aliases, "scale_by_latent_linesearch", return_value=element):
         return _fbls(tasks, steps, rate)
 
 
 def _reweighted(weighting: Any, normalization: Any, tasks: int, steps: int, rate: Any) -> Any:
     element = fb.combine_tasks(tasks, weighting, normalization=normalization)
-    with mock.patch.object(_alias, "running_min_norm", return_value=element):
+    with mock.patch.object(_aliases, "running_min_norm", return_value=element):
         return _fbls(tasks, steps, rate)
 
 

@@ -11,14 +11,14 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.typing import ArrayLike
 
-from fbls_jax._checks import check_count, check_range
-from fbls_jax._gram import matmul, weighted_sum, widen
-from fbls_jax._jacobian import Jacobian
-from fbls_jax._linesearch import scale_by_latent_linesearch
-from fbls_jax._qp import solve_nonnegative_qp
-from fbls_jax._tasks import per_task, task_mask_vector
-from fbls_jax._trees import scalar_dtype
+from fbls_jax._base._checks import check_count, check_range
+from fbls_jax._base._tasks import per_task, task_mask_vector
+from fbls_jax._base._trees import matmul, scalar_dtype, widen
+from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.pareto._steepest_descent import MinMaxInfo
+from fbls_jax.search._linesearch import scale_by_latent_linesearch
+from fbls_jax.weightings._gram import weighted_sum
+from fbls_jax.weightings._qp import solve_nonnegative_qp
 
 _MAX_DUAL_STEPS = 100
 

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from fbls_jax._alias import mgda_backtracking
-from fbls_jax._checks import check_range
-from fbls_jax._frank_wolfe import frank_wolfe
-from fbls_jax._gram import matmul
-from fbls_jax._jacobian import Jacobian
-from fbls_jax._linearize import linearize, linearize_losses
-from fbls_jax._tasks import per_task
-from fbls_jax._trees import squared_norm
+from fbls_jax._aliases import mgda_backtracking
+from fbls_jax._base._checks import check_range
+from fbls_jax._base._tasks import per_task
+from fbls_jax._base._trees import matmul, squared_norm
+from fbls_jax.jacobian._jacobian import Jacobian
+from fbls_jax.jacobian._linearize import linearize, linearize_losses
+from fbls_jax.weightings._frank_wolfe import frank_wolfe
 
 # One idle step is allowed, since a warm-up schedule starts from zero.
 _MAX_IDLE_STEPS = 2

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from fbls_jax._frank_wolfe import frank_wolfe
-from fbls_jax._gram import gramian, weighted_sum, without_masked
-from fbls_jax._trees import squared_norm
+from fbls_jax._base._trees import squared_norm
+from fbls_jax.weightings._frank_wolfe import frank_wolfe
+from fbls_jax.weightings._gram import gramian, weighted_sum, without_masked
 
 
 class MinMaxInfo(NamedTuple):

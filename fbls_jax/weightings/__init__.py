@@ -5,8 +5,6 @@ d = Σ weights[t]·gₜ. A masked task gets weight zero, and the others get what
 it. `fbls_jax.combine_tasks` turns a weighting into an Optax transformation.
 """
 
-from fbls_jax._frank_wolfe import FrankWolfeInfo, frank_wolfe
-from fbls_jax._gram import StatefulWeighting
 from fbls_jax.weightings._aligned_mtl import aligned_mtl
 from fbls_jax.weightings._cagrad import cagrad
 from fbls_jax.weightings._common import SolverInfo
@@ -14,7 +12,9 @@ from fbls_jax.weightings._config import config
 from fbls_jax.weightings._dual_cone import dualproj, upgrad
 from fbls_jax.weightings._fairgrad import fairgrad, nash_mtl
 from fbls_jax.weightings._fixed import fixed
+from fbls_jax.weightings._frank_wolfe import FrankWolfeInfo, frank_wolfe
 from fbls_jax.weightings._gradnorm import GradNormState, gradnorm
+from fbls_jax.weightings._gram import StatefulWeighting
 from fbls_jax.weightings._imtl_g import IMTLGInfo, imtl_g
 from fbls_jax.weightings._moving_average import MovingAverageState, moving_average
 from fbls_jax.weightings._pcgrad import pcgrad

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fbls_jax._gram import as_gramian, matmul
+from fbls_jax._base._trees import matmul
 from fbls_jax.weightings._common import (
     add_ridge,
     as_preference,
@@ -13,6 +13,7 @@ from fbls_jax.weightings._common import (
     resolution,
     split_norms,
 )
+from fbls_jax.weightings._gram import as_gramian
 
 
 def _by_singular_values(gramian: jax.Array, preference: jax.Array) -> jax.Array:

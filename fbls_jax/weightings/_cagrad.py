@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fbls_jax._checks import check_range
-from fbls_jax._gram import as_gramian, matmul
-from fbls_jax._qp import solve_nonnegative_qp
+from fbls_jax._base._checks import check_range
+from fbls_jax._base._trees import matmul
 from fbls_jax.weightings._common import (
     SolverInfo,
     as_preference,
@@ -16,6 +15,8 @@ from fbls_jax.weightings._common import (
     make_definite,
     split_norms,
 )
+from fbls_jax.weightings._gram import as_gramian
+from fbls_jax.weightings._qp import solve_nonnegative_qp
 
 _MAX_ROUNDS = 30
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from fbls_jax._checks import check_range
+from fbls_jax._base._checks import check_range
 
 
 class SolverInfo(NamedTuple):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
-from fbls_jax._gram import as_gramian, matmul
+from fbls_jax._base._trees import matmul
 from fbls_jax.weightings._common import (
     add_ridge,
     as_preference,
@@ -15,6 +15,7 @@ from fbls_jax.weightings._common import (
     resolution,
     split_norms,
 )
+from fbls_jax.weightings._gram import as_gramian
 
 
 def _least_squares(cosines: jax.Array, target: jax.Array) -> jax.Array:

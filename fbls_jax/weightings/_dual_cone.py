@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fbls_jax._gram import as_gramian, matmul
-from fbls_jax._qp import solve_nonnegative_qp
+from fbls_jax._base._trees import matmul
 from fbls_jax.weightings._common import SolverInfo, as_preference
+from fbls_jax.weightings._gram import as_gramian
+from fbls_jax.weightings._qp import solve_nonnegative_qp
 
 
 def _project(gramian: jax.Array, weights: jax.Array) -> tuple[jax.Array, SolverInfo]:

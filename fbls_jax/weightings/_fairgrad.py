@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
-from fbls_jax._checks import check_count, check_range
-from fbls_jax._gram import as_gramian
+from fbls_jax._base._checks import check_count, check_range
 from fbls_jax.weightings._common import SolverInfo, cholesky, divide, make_definite, split_norms
+from fbls_jax.weightings._gram import as_gramian
 
 
 class _Iterate(NamedTuple):

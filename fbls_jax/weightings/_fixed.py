@@ -3,8 +3,8 @@
 import jax
 from jax.typing import ArrayLike
 
-from fbls_jax._gram import as_gramian
 from fbls_jax.weightings._common import as_preference
+from fbls_jax.weightings._gram import as_gramian
 
 
 def fixed(

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._checks import check_range
-from fbls_jax._gram import StatefulWeighting, as_gramian
+from fbls_jax._base._checks import check_range
 from fbls_jax.weightings._common import divide
+from fbls_jax.weightings._gram import StatefulWeighting, as_gramian
 
 
 class GradNormState(NamedTuple):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
-from fbls_jax._gram import as_gramian
 from fbls_jax.weightings._common import cholesky, divide, make_definite, split_norms
+from fbls_jax.weightings._gram import as_gramian
 
 
 class IMTLGInfo(NamedTuple):

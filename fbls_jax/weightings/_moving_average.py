@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fbls_jax._checks import check_range
-from fbls_jax._gram import StatefulWeighting, Weighting, as_gramian, as_stateful
+from fbls_jax._base._checks import check_range
+from fbls_jax.weightings._gram import StatefulWeighting, Weighting, as_gramian, as_stateful
 
 
 class MovingAverageState(NamedTuple):

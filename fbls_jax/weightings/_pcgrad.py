@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fbls_jax._gram import as_gramian, matmul
+from fbls_jax._base._trees import matmul
 from fbls_jax.weightings._common import divide
+from fbls_jax.weightings._gram import as_gramian
 
 
 def pcgrad(

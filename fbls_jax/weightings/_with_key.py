@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fbls_jax._gram import StatefulWeighting, Weighting, as_stateful
+from fbls_jax.weightings._gram import StatefulWeighting, Weighting, as_stateful
 
 
 def with_key(weighting: Weighting, seed: int = 0) -> StatefulWeighting:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fbls_jax._latent_models import Line
+from fbls_jax.search._latent_models import Line
 
 
 class SearchStatus(enum.IntEnum):

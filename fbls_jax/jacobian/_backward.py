@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from fbls_jax._rows import Layout, Rows
+from fbls_jax.jacobian._rows import Layout, Rows
 
 _CALLS = {"jit", "checkpoint", "remat2"}
 _ELEMENTWISE = {

@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax import _gram
-from fbls_jax._checks import check_choice, check_count, check_range
-from fbls_jax._frank_wolfe import frank_wolfe
-from fbls_jax._gram import StatefulWeighting, Weighting
-from fbls_jax._jacobian import Jacobian, LatentUpdate, Space
-from fbls_jax._normalization import (
+from fbls_jax._base._checks import check_choice, check_count, check_range
+from fbls_jax._base._tasks import per_task, task_mask_vector
+from fbls_jax._base._trees import scalar_dtype, squared_norm
+from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate, Space
+from fbls_jax.weightings import _gram
+from fbls_jax.weightings._frank_wolfe import frank_wolfe
+from fbls_jax.weightings._gram import StatefulWeighting, Weighting
+from fbls_jax.weightings._normalization import (
     GradientHistory,
     Normalization,
     instant_scales,
     reciprocal,
     rescale,
 )
-from fbls_jax._tasks import per_task, task_mask_vector
-from fbls_jax._trees import scalar_dtype, squared_norm
 
 
 class CombineTasksState(NamedTuple):

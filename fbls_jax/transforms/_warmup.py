@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fbls_jax._memory import FIRST_SEARCHES
+from fbls_jax.search._memory import FIRST_SEARCHES
 
 _LONGEST = 2000  # In steps. A gentle decay may take far longer to halve than the run lasts.
 _PROBES = np.unique(np.geomspace(1, 2**30, 241).astype(np.int32))

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._backtracking import SearchStatus
-from fbls_jax._combine import CombineTasksState
-from fbls_jax._diagnostics import find_states
-from fbls_jax._linesearch import ScaleByLatentLinesearchState
-from fbls_jax._trees import keep_if
+from fbls_jax._base._trees import keep_if
+from fbls_jax.search._backtracking import SearchStatus
+from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
+from fbls_jax.transforms._combine import CombineTasksState
+from fbls_jax.transforms._diagnostics import find_states
 
 
 def skip_nonfinite(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

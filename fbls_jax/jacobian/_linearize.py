@@ -7,11 +7,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from fbls_jax._backward import task_rows
-from fbls_jax._checks import check_choice
-from fbls_jax._gram import widen
-from fbls_jax._jacobian import Jacobian, Latent
-from fbls_jax._tasks import stack_losses
+from fbls_jax._base._checks import check_choice
+from fbls_jax._base._tasks import stack_losses
+from fbls_jax._base._trees import widen
+from fbls_jax.jacobian._backward import task_rows
+from fbls_jax.jacobian._jacobian import Jacobian, Latent
 
 
 class Constant(NamedTuple):

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._gram import widen
-from fbls_jax._jacobian import Jacobian, LatentUpdate
-from fbls_jax._trees import add_scaled, squared_norm
+from fbls_jax._base._trees import add_scaled, squared_norm, widen
+from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 
 LatentModel = Literal["identity", "tangent", "secant", "exact"]
 

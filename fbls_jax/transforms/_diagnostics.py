@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import optax
 
-from fbls_jax._backtracking import SearchStatus
-from fbls_jax._combine import CombineTasksState
-from fbls_jax._linesearch import ScaleByLatentLinesearchState
-from fbls_jax._tasks import task_names
+from fbls_jax._base._tasks import task_names
+from fbls_jax.search._backtracking import SearchStatus
+from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
+from fbls_jax.transforms._combine import CombineTasksState
 
 
 def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:

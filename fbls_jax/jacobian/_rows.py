@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fbls_jax._gram import matmul, widen
-from fbls_jax._trees import is_small, join
+from fbls_jax._base._trees import is_small, join, matmul, widen
 
 
 class Layout(NamedTuple):

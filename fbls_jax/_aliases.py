@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import optax
 
-from fbls_jax._adam import growing_nadamw
-from fbls_jax._checks import check_range
-from fbls_jax._combine import min_norm, running_min_norm
-from fbls_jax._linesearch import scale_by_latent_linesearch
-from fbls_jax._warmup import with_warmup
+from fbls_jax._base._checks import check_range
+from fbls_jax.search._linesearch import scale_by_latent_linesearch
+from fbls_jax.transforms._adam import growing_nadamw
+from fbls_jax.transforms._combine import min_norm, running_min_norm
+from fbls_jax.transforms._warmup import with_warmup
 
 
 def fbls(

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax import _gram, _rows
-from fbls_jax._backward import reached_outputs
-from fbls_jax._checks import check_choice
-from fbls_jax._trees import squared_norm
+from fbls_jax._base._checks import check_choice
+from fbls_jax._base._trees import squared_norm
+from fbls_jax.jacobian import _rows
+from fbls_jax.jacobian._backward import reached_outputs
+from fbls_jax.weightings import _gram
 
 Space = Literal["latent", "parameter"]
 Latent = list[jax.Array]

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._gram import widen
-from fbls_jax._linesearch import LazyUpdate
+from fbls_jax._base._trees import widen
+from fbls_jax.search._linesearch import LazyUpdate
 
 # Under the root. Far below Adam's usual, since the heads' gradients keep their losses' units.
 _EPS = 1e-32

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fbls_jax._checks import check_count
-from fbls_jax._gram import as_gramian, matmul
-from fbls_jax._qp import solve_nonnegative_qp
+from fbls_jax._base._checks import check_count
+from fbls_jax._base._trees import matmul
+from fbls_jax.weightings._gram import as_gramian
+from fbls_jax.weightings._qp import solve_nonnegative_qp
 
 
 class FrankWolfeInfo(NamedTuple):

@@ -1,5 +1,6 @@
 """Pytree arithmetic that keeps each leaf's dtype and reduces in at least float32."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
-from fbls_jax._gram import widen
+# The default precision of a float32 product is bfloat16 on TPU and TF32 on recent GPUs.
+matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+def widen(x: ArrayLike) -> jax.Array:
+    """Casts to float32, unless the type is wider already."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def scalar_dtype(params: Any) -> jnp.dtype:

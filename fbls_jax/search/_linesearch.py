@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._backtracking import Backtracking, Outcome, SearchStatus
-from fbls_jax._checks import check_choice, check_count, check_range
-from fbls_jax._jacobian import Jacobian, LatentUpdate
-from fbls_jax._latent_models import LatentModel, model_line
-from fbls_jax._memory import SearchMemory, room_left
-from fbls_jax._tasks import task_mask_vector
-from fbls_jax._trees import keep_if, scalar_dtype, squared_norm
+from fbls_jax._base._checks import check_choice, check_count, check_range
+from fbls_jax._base._tasks import task_mask_vector
+from fbls_jax._base._trees import keep_if, scalar_dtype, squared_norm
+from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
+from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus
+from fbls_jax.search._latent_models import LatentModel, model_line
+from fbls_jax.search._memory import SearchMemory, room_left
 
 
 class LazyUpdate(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 
-from fbls_jax._gram import matmul
+from fbls_jax._base._trees import matmul
 
 
 class _Iterate(NamedTuple):

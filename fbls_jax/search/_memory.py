@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from fbls_jax._backtracking import Outcome
-from fbls_jax._latent_models import Line
+from fbls_jax.search._backtracking import Outcome
+from fbls_jax.search._latent_models import Line
 
 FIRST_SEARCHES = 32
 _JITTER_DECAY = 0.9

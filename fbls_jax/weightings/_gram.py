@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-# The default precision of a float32 product is bfloat16 on TPU and TF32 on recent GPUs.
-matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+from fbls_jax._base._trees import widen
 
 Weighting = Callable[..., tuple[jax.Array, Any]]
 
@@ -38,12 +37,6 @@ def as_stateful(weighting: Weighting | StatefulWeighting) -> StatefulWeighting:
         return weights, info, state
 
     return StatefulWeighting(lambda num_tasks: (), update)
-
-
-def widen(x: ArrayLike) -> jax.Array:
-    """Casts to float32, unless the type is wider already."""
-    x = jnp.asarray(x)
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def _inner_products(x: jax.Array) -> jax.Array:

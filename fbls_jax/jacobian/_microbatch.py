@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from fbls_jax._checks import check_count
+from fbls_jax._base._checks import check_count
 
 
 def microbatched(

@@ -1,0 +1,1 @@
+"""Argument checks and pytree arithmetic, which every layer uses."""

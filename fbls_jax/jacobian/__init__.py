@@ -1,0 +1,1 @@
+"""The losses' derivatives, factored at the latent. Imports from `weightings` at most."""

@@ -1,0 +1,1 @@
+"""Choosing a step size. Imports from `jacobian` at most."""

@@ -1,0 +1,1 @@
+"""Chain elements, the update rule and the step that owns them."""
