@@ -36,6 +36,11 @@ def join(arrays: Iterable[jax.Array]) -> jax.Array:
     return jnp.concatenate([widen(x).ravel() for x in arrays])
 
 
+def total(arrays: Iterable[jax.Array]) -> jax.Array:
+    """The sum of arrays of one shape."""
+    return functools.reduce(jnp.add, arrays)
+
+
 def squared_norm(tree: Any) -> jax.Array:
     """‖tree‖²."""
     leaves = list(map(widen, jax.tree.leaves(tree)))

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from fbls_jax._base._checks import check_choice
@@ -33,7 +34,7 @@ class LatentUpdate(NamedTuple):
     heads: chex.ArrayTree
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Jacobian:
     """The derivatives of each task's loss, factored at the latent. Made by `linearize`.
 
@@ -58,10 +59,6 @@ class Jacobian:
     encoder_vjp: Callable[[Latent], tuple[Any]]
     latent_rows: list[_rows.Rows]
     head_rows: list[_rows.Rows]
-    # What a weighting last returned, so that a search can tell that no optimiser came between.
-    last_gradient: Any = None
-    # Whether that weighting found the losses and the gradients finite.
-    finite: jax.Array | bool = True
 
     @property
     def num_tasks(self) -> int:
@@ -99,27 +96,35 @@ class Jacobian:
             pulled = jax.tree.leaves(jax.vmap(self.encoder_vjp)(latent))
             stacked = [
                 (gradient + rows.stack(tasks) if rows.blocks else gradient) if shared else None
-                for gradient, rows, shared in zip(pulled, self.head_rows, self._shared, strict=True)
+                for gradient, rows, shared in zip(pulled, self.head_rows, self.shared, strict=True)
             ]
         return _conj(self.psum(jax.tree.unflatten(structure, stacked)))
 
     @functools.cached_property
-    def _shared(self) -> list[bool]:
+    def shared(self) -> list[bool]:
         """For each leaf of `params`, whether the encoder reads it."""
         if self.latent is None:
             return [True] * len(self.head_rows)
         return reached_outputs(self.encoder_vjp, self.latent)
 
+    @property
+    def reads_latent(self) -> np.ndarray:
+        """For each task, whether its loss may depend on the latent. With no encoder, all do."""
+        if self.latent is None:
+            return np.ones(self.num_tasks, bool)
+        tasks = [task for rows in self.latent_rows for part in rows.blocks for task in part.tasks]
+        return np.isin(np.arange(self.num_tasks), tasks)
+
     def reduce(
-        self, space: Space, mask: jax.Array | None = None, whole: jax.Array | None = None
+        self, space: Space, mask: jax.Array | None = None, turn: jax.Array | None = None
     ) -> tuple[jax.Array, Callable[..., chex.ArrayTree]]:
         """The Gram matrix, and `combine(weights, pull_back=True) -> gradient`.
 
-        The weights apply to the shared parameters. The heads get their tasks' own gradients. With
-        `whole` false, the matrix has only its diagonal.
+        The weights apply to the shared parameters. The heads get their tasks' own gradients.
+        `turn` allows sampled cosines, as in `weightings._gram.gramian`.
         """
         stacked = _gram.without_masked(self.task_gradients(space), mask)
-        gramian = _gram.gramian(stacked, whole)
+        gramian = _gram.gramian(stacked, turn)
         zeros = jax.tree.map(jnp.zeros_like, self.params)
 
         def in_latent_space(weights: jax.Array, pull_back: bool = True) -> Any:
@@ -145,7 +150,7 @@ class Jacobian:
         """Adds the gradients that do not pass through the latent, and sums over the devices."""
         leaves, structure = jax.tree.flatten(start)
         totals = []
-        for leaf, rows, shared in zip(leaves, self.head_rows, self._shared, strict=True):
+        for leaf, rows, shared in zip(leaves, self.head_rows, self.shared, strict=True):
             total = rows.add_to(leaf, weights if shared else mask).astype(leaf.dtype)
             totals.append(self.psum(total) if rows.blocks or per_device else total)
         return _conj(jax.tree.unflatten(structure, totals))
@@ -155,7 +160,7 @@ class Jacobian:
         if self.latent is None:
             return update.heads, jnp.asarray(True)
         (shared,) = self.encoder_vjp(_conj(optax.tree.cast_like(update.latent, self.latent)))
-        read = jax.tree.unflatten(jax.tree.structure(self.params), self._shared)
+        read = jax.tree.unflatten(jax.tree.structure(self.params), self.shared)
         pulled = jax.tree.map(lambda g, is_read: self.psum(g) if is_read else None, shared, read)
         total = jax.tree.map(lambda u, g: u if g is None else u + _conj(g), update.heads, pulled)
         return total, jnp.isfinite(squared_norm(pulled))

@@ -1,5 +1,6 @@
 """From a user's encoder and heads to the losses and their Jacobian."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -90,7 +91,7 @@ def linearize_losses(
     check_choice("has_aux", has_aux, (False, True))
     heads = with_aux("losses_fn", lambda p, z: losses_fn(p), has_aux)
     jacobian, aux = _linearize(lambda p: (None, None), heads, "losses_fn", params, axis_name)
-    jacobian.latent = None
+    jacobian = dataclasses.replace(jacobian, latent=None)
     return (jacobian.losses, jacobian, aux[1]) if has_aux else (jacobian.losses, jacobian)
 
 

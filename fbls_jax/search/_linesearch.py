@@ -139,7 +139,7 @@ def scale_by_latent_linesearch(
         dtype, losses = state.step_size.dtype, jac.values
         memory = state.memory or SearchMemory.init(num_tasks, dtype)
 
-        update, finite = updates, jnp.isfinite(losses).all(where=mask) & jac.finite
+        update, finite = updates, jnp.isfinite(losses).all(where=mask)
         if isinstance(updates, LatentUpdate):  # The trials do not see the encoder's part.
             update, pulled_finite = jac.pull_back(updates)
             finite &= pulled_finite
@@ -198,12 +198,6 @@ def _check_inputs(updates: Any, params: Any, jacobian: Any, latent_model: Latent
     leaves = jax.tree.leaves(updates)
     if any(isinstance(leaf, Jacobian) for leaf in leaves):
         raise ValueError(f"The line search must come last in the chain, but got updates={jacobian}")
-    if list(map(id, leaves)) == list(map(id, jax.tree.leaves(jacobian.last_gradient))):
-        raise ValueError(
-            "updates is still the gradient, which points uphill. The order is optax.chain("
-            "fb.min_norm(...), optimiser, fb.scale_by_latent_linesearch(...)); for plain gradient "
-            "steps the optimiser is optax.sgd(1.0)."
-        )
     if isinstance(updates, LatentUpdate) != (latent_model == "identity"):
         raise ValueError(
             f'latent_model={latent_model!r} does not fit the updates: "identity", and no other '

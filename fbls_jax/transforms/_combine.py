@@ -186,7 +186,7 @@ def _combine(
             jacobian.check_num_tasks(num_tasks)
         mask = task_mask_vector(task_mask, num_tasks, named)
         history = state.history
-        whole = None if history is None else history.due()
+        whole = None if history is None else history.phase
         if jacobian is not None:
             losses, (gramian, combine) = jacobian.values, jacobian.reduce(space, mask, whole)
         else:
@@ -229,9 +229,6 @@ def _combine(
         if zero_nonfinite is not None:
             fill = 0 if zero_nonfinite else jnp.nan
             gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
-        for told in (jacobian, extra_args.get("jacobian")):
-            if isinstance(told, Jacobian):
-                told.last_gradient, told.finite = gradient, finite
 
         count = state.nonfinite_count
         stepped = CombineTasksState(

@@ -1,6 +1,7 @@
 """Gram matrices, and the interface of the weightings that read them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fbls_jax._base._trees import widen
+from fbls_jax._base._trees import total, widen
+
+_SMALLEST_SAMPLE = 1024  # Entries. Fewer would save nothing, and give noisy cosines.
 
 Weighting = Callable[..., tuple[jax.Array, Any]]
 
@@ -57,21 +60,32 @@ def _squared_norms(x: jax.Array) -> jax.Array:
     return (widen(x).conj() * widen(x)).real.sum(range(1, x.ndim))
 
 
-def gramian(stacked: chex.ArrayTree, whole: jax.Array | None = None) -> jax.Array:
+def _sample(x: jax.Array, turn: jax.Array, parts: int) -> jax.Array:
+    """One part of each task's entries, scaled to stand for them all."""
+    width = -(-math.prod(x.shape[1:]) // parts)
+    if width < _SMALLEST_SAMPLE or not jax.typeof(x).sharding.mesh.empty:
+        return x
+    part = jax.lax.dynamic_slice_in_dim(x.reshape(len(x), -1), turn % parts * width, width, 1)
+    return widen(part) * parts**0.5
+
+
+def gramian(stacked: chex.ArrayTree, turn: jax.Array | None = None) -> jax.Array:
     """The inner products of vectors given as a pytree whose leaves have a leading task axis.
 
-    Complex entries count as pairs of reals. The result is at least float32. If `whole` is given
-    and false, only the diagonal is computed, and the rest is zero.
+    Complex entries count as pairs of reals. The result is at least float32.
+
+    The matrix costs T² times a vector's size. Given `turn`, a count of steps, the cosines between
+    T ≥ 16 long vectors come from 8/T of their entries, a different part on each turn, which keeps
+    the cost linear in T. The diagonal is always exact.
     """
-
-    def total(fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        return functools.reduce(jnp.add, map(fn, jax.tree.leaves(stacked)))
-
-    if whole is None:
-        return total(_inner_products)
-    return jax.lax.cond(
-        whole, lambda: total(_inner_products), lambda: jnp.diag(total(_squared_norms))
-    )
+    leaves = jax.tree.leaves(stacked)
+    parts = len(leaves[0]) // 8
+    if turn is None or parts < 2:
+        return total(map(_inner_products, leaves))
+    sampled = total(_inner_products(_sample(x, turn, parts)) for x in leaves)
+    squares, seen = total(map(_squared_norms, leaves)), jnp.diag(sampled)
+    scales = jnp.where(seen > 0, jnp.sqrt(squares / seen), 0)
+    return jnp.where(jnp.eye(len(seen), dtype=bool), squares, sampled * scales * scales[:, None])
 
 
 def weighted_sum(weights: jax.Array, stacked: chex.ArrayTree) -> chex.ArrayTree:
