@@ -1,15 +1,21 @@
 """Ready-made optimisers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
 
+from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_range
 from fbls_jax.search._linesearch import scale_by_latent_linesearch
-from fbls_jax.transforms._adam import growing_nadamw
-from fbls_jax.transforms._combine import min_norm, running_min_norm
-from fbls_jax.transforms._warmup import with_warmup
+from fbls_jax.search._schedules import warmup_schedule
+from fbls_jax.transforms._combine import combine_tasks, min_norm
+from fbls_jax.transforms._direction import scale_by_matrix_adam
+from fbls_jax.transforms._groups import decay_moving_weights, scale_by_multipliers
+from fbls_jax.transforms._multitask import multitask
+from fbls_jax.transforms._size import scale_by_initial_size
+from fbls_jax.weightings._gram import StatefulWeighting, Weighting
 
 
 def fbls(
@@ -17,30 +23,51 @@ def fbls(
     schedule: optax.Schedule | None = None,
     *,
     priorities: Any = None,
+    penalties: Any = None,
     weight_decay: float = 0.0,
     mask: Any = None,
+    multipliers: Any | Callable[[Any], Any] = None,
+    pretrained: bool | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    weighting: Weighting | StatefulWeighting | None = None,
+    warmup_steps: int | None = None,
+    max_learning_rate: float = _constants.MAX_LEARNING_RATE,
+    clip: float | None = None,
     search_every: int = 16,
 ) -> optax.GradientTransformationExtraArgs:
     """The default for mini-batch training. It needs no learning rate and no loss weights.
 
     The tasks' latent gradients are divided by their running norms, and combined with min-norm
-    weights from their running correlations. Adam with Nesterov momentum turns that into a
-    direction. The latent search then picks the rate, up to 0.1, and reports it as the step size. A
+    weights from their running correlations. `scale_by_matrix_adam` turns that into a direction, and
+    each array moves by a share of its own initial size. The latent search lowers that share when a
+    step would move the latent too far, as it does for pretrained weights, or would raise a loss. A
     step with a NaN or an infinity changes nothing, and is counted.
 
     Args:
-        num_tasks: the number of losses.
-        schedule: a multiplier of the step that peaks at 1, such as
-            `optax.cosine_decay_schedule(1.0, steps)`. It needs no warm-up: `fbls` adds one, of a
-            fifth of the steps that the schedule takes to halve, up to 2,000. By default the step
-            shrinks with the square root of time, which suits a run of unknown length.
+        num_tasks: the number of losses, penalties included.
+        schedule: the shape of the rate, such as `optax.cosine_decay_schedule(1.0, steps)`. Its
+            scale is ignored, and a warm-up is added. By default the rate falls with the square root
+            of time, which suits a run of unknown length.
         priorities: as for `min_norm`.
-        weight_decay: as for `optax.adamw`: the decay is multiplied by the rate.
+        penalties: the positions or names of losses that keep their own coefficients, as in a plain
+            sum, and are not balanced.
+        weight_decay: as for `optax.adamw`: the decay is multiplied by the array's rate. Weights
+            that have never had a gradient do not decay.
         mask: as for `optax.adamw`: which parameters decay.
-        search_every: the steps between searches, once the rate is steady.
+        multipliers: a tree prefix of `params`, or a function that returns one, of numbers that
+            scale each part's update. Zero freezes a part exactly.
+        pretrained: whether the weights are trained already. By default `init` judges that.
+        optimizer: takes the place of `scale_by_matrix_adam()`. It turns a gradient into a direction
+            of about unit size that points uphill, as `optax.scale_by_adam()` does.
+        weighting: takes the place of `frank_wolfe`. Any function of `fb.weightings` will do.
+        warmup_steps: as for `warmup_schedule`.
+        max_learning_rate: the largest step, as a share of each array's initial size.
+        clip: the largest global norm of the combined gradient. Each task's latent gradient is
+            clipped at 20 times its running mean whatever this is.
+        search_every: the steps between searches, after the first 16.
 
     Returns:
-        A transformation, called as `update(jac, state, params, jacobian=jac)`.
+        A transformation, called as `update(jac, state, params)`. See `multitask`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -49,7 +76,7 @@ def fbls(
         >>> @jax.jit
         ... def step(x, state):
         ...     _, jac = linearize_losses(lambda x: [(x[0] - 1) ** 2, 1e4 * (x[1] - 2) ** 2], x)
-        ...     updates, state = tx.update(jac, state, x, jacobian=jac)
+        ...     updates, state = tx.update(jac, state, x)
         ...     return optax.apply_updates(x, updates), state
         >>> state = tx.init(x)
         >>> for _ in range(300):
@@ -57,24 +84,39 @@ def fbls(
         >>> print(x.round(1))
         [1. 2.]
     """
-    if schedule is not None and not callable(schedule):
-        raise TypeError(
-            f"schedule={schedule!r} is not a function. fbls takes no learning rate: pass a "
-            "multiplier that peaks at 1, such as optax.cosine_decay_schedule(1.0, steps). Under "
-            "optax.inject_hyperparams, list 'schedule' in static_args."
-        )
-    if isinstance(mask, jax.Array):
-        raise TypeError(
-            f"mask={mask!r} is an array: pass a tree of bools like params, or a function that "
-            "returns one. Under optax.inject_hyperparams, list 'mask' in static_args."
-        )
-    check_range("weight_decay", weight_decay, 0)
-    multiplier = with_warmup(schedule or (lambda step: jax.lax.rsqrt(1 + step / 200)))
-    return optax.chain(
-        running_min_norm(num_tasks, priorities),
-        growing_nadamw(multiplier, weight_decay, mask),
-        scale_by_latent_linesearch(num_tasks, max_learning_rate=0.1, search_every=search_every),
+    for name, value in ("mask", mask), ("multipliers", multipliers):
+        if isinstance(value, jax.Array):
+            raise TypeError(
+                f"{name}={value!r} is an array: pass a tree like params, or a function that "
+                f"returns one. Under optax.inject_hyperparams, list {name!r} in static_args."
+            )
+    if clip is not None:
+        check_range("clip", clip, 0, open_low=True)
+    options: dict[str, Any] = {"normalization": "running", "penalties": penalties}
+    if weighting is None:
+        tasks = min_norm(num_tasks, priorities=priorities, **options)
+    elif priorities is None:
+        tasks = combine_tasks(num_tasks, weighting, **options)
+    else:
+        raise ValueError("priorities belong to the min-norm weighting: leave out weighting=.")
+    rule = optax.chain(
+        optax.identity() if clip is None else optax.clip_by_global_norm(clip),
+        optimizer or scale_by_matrix_adam(),
+        decay_moving_weights(weight_decay, mask),
+        scale_by_initial_size(),
+        scale_by_multipliers(multipliers),
+        optax.scale(-1),
     )
+    search = scale_by_latent_linesearch(
+        num_tasks,
+        max_learning_rate=max_learning_rate,
+        max_backtracking_steps=_constants.TRIALS,
+        latent_radius=_constants.RADIUS,
+        pretrained_radius=_constants.PRETRAINED_RADIUS,
+        pretrained=pretrained,
+        schedule=warmup_schedule(schedule, warmup_steps),
+    )
+    return multitask(tasks, rule, search, search_every=search_every)
 
 
 def fbls_sgd(
@@ -102,12 +144,12 @@ def fbls_sgd(
         max_backtracking_steps: the most trials.
 
     Returns:
-        A transformation, called as `update(jac, state, params, jacobian=jac)`.
+        A transformation, called as `update(jac, state, params)`.
 
     References:
         Filatov and Merkulov, "Fast line search for multi-task learning", 2021.
     """
-    return optax.chain(
+    return multitask(
         min_norm(num_tasks, pull_back=False),
         optax.scale(-1),
         scale_by_latent_linesearch(
@@ -140,12 +182,12 @@ def mgda_backtracking(
             `fbls_sgd`.
 
     Returns:
-        A transformation, called as `update(jac, state, params, jacobian=jac)`.
+        A transformation, called as `update(jac, state, params)`.
 
     References:
         Fliege and Svaiter, "Steepest descent methods for multicriteria optimization", 2000.
     """
-    return optax.chain(
+    return multitask(
         min_norm(num_tasks, space="parameter"),
         optax.scale(-1),
         scale_by_latent_linesearch(

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from fbls_jax._base._programs import constants
+from fbls_jax._make_step import TrainStep, find_cycle, linearize_batch
 from fbls_jax.jacobian import _linearize
 from fbls_jax.jacobian._jacobian import Jacobian
 
@@ -47,6 +49,7 @@ def linearize(
     losses, jacobian, (final, aux) = _linearize.linearize(
         encode, heads, bare, has_aux="heads", axis_name=axis_name
     )
+    _refuse_closure(jacobian, bare)
     nnx.update(model, final)
     return (losses, jacobian, aux) if has_aux else (losses, jacobian)
 
@@ -70,6 +73,7 @@ def linearize_losses(
     losses, jacobian, (final, aux) = _linearize.linearize_losses(
         pure, bare, has_aux=True, axis_name=axis_name
     )
+    _refuse_closure(jacobian, bare)
     nnx.update(model, final)
     return (losses, jacobian, aux) if has_aux else (losses, jacobian)
 
@@ -87,6 +91,25 @@ def _functional(model: nnx.Module, wrt: Any) -> tuple[Any, Any, Callable[..., tu
     return nnx.map_state(lambda _, variable: variable.get_raw_value(), params), others[0], call
 
 
+def _refuse_closure(jacobian: Jacobian, params: Any) -> None:
+    """Requires that no parameter is read only from a module that the functions close over."""
+    through_encoder = [jacobian.latent is not None and shared for shared in jacobian.shared]
+    leaves = zip(
+        jax.tree.leaves_with_path(params), through_encoder, jacobian.head_rows, strict=True
+    )
+    idle = [leaf for leaf, shared, rows in leaves if not shared and not rows.blocks]
+    if not idle:
+        return
+    closed = constants(lambda p: jacobian.evaluate(p, *jacobian.encode(p)), jacobian.params)
+    for path, value in idle:
+        if any(value is constant for constant in closed):
+            raise ValueError(
+                f"The parameter {jax.tree_util.keystr(path)} is read from a module that encoder_fn "
+                "or heads_fn closes over, so it would never train. Use the module that the function "
+                "is given, as in `lambda m, z: m.head(z)`. To freeze it, pass fbls(multipliers=...)."
+            )
+
+
 def update(
     optimizer: nnx.Optimizer, model: nnx.Module, jacobian: Jacobian, **extra_args: Any
 ) -> None:
@@ -94,3 +117,55 @@ def update(
     # The optimiser filters its gradients by variable type, so each variable carries the Jacobian.
     grads = jax.tree.map(lambda _: jacobian, nnx.state(model, optimizer.wrt))
     optimizer.update(model, grads, jacobian=jacobian, **extra_args)
+
+
+def make_step(
+    encoder_fn: Callable[..., Any] | None,
+    heads_fn: Callable[..., Any],
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    *,
+    has_aux: bool = False,
+    task_mask_fn: Callable[..., Any] | None = None,
+    donate: bool = True,
+) -> Callable[..., Any]:
+    """`fb.make_step` for a module, which the functions are given, and its `nnx.Optimizer`.
+
+    The step reads and writes their variables in place, and keeps the variables' shardings. Their
+    other attributes, such as the flags that `model.eval()` sets, are fixed when the step is made.
+
+    Returns:
+        `step(*batch) -> losses`, or `(losses, aux)` with `has_aux`.
+    """
+    graph, state = nnx.split((model, optimizer))
+    nodes, structure = jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    variables = [node for node in nodes if isinstance(node, nnx.Variable)]
+    cycle = find_cycle(optimizer.opt_state)
+    place = next((i for i, variable in enumerate(variables) if variable is cycle), None)
+
+    def pure(values: list[Any], *batch: Any, search: bool | None) -> tuple[list[Any], Any]:
+        fresh = iter(values)
+        own = [x.replace(next(fresh)) if isinstance(x, nnx.Variable) else x for x in nodes]
+        copies = module, opt = nnx.merge(graph, jax.tree.unflatten(structure, own), copy=True)
+        options: Any = {"using": (linearize, linearize_losses), "wrt": opt.wrt, "has_aux": has_aux}
+        losses, jacobian, *aux = linearize_batch(encoder_fn, heads_fn, module, batch, **options)
+        _refuse_closure(jacobian, _functional(model, opt.wrt)[0])
+        mask = task_mask_fn(*batch) if task_mask_fn else None
+        update(opt, module, jacobian, task_mask=mask, search=search)
+        stepped = structure.flatten_up_to(nnx.state(copies))
+        values = [x.get_raw_value() for x in stepped if isinstance(x, nnx.Variable)]
+        return values, (losses, *aux) if aux else losses
+
+    compiled = TrainStep(
+        pure,
+        lambda args: None if place is None else args[0][place],
+        donate_argnums=(0,) if donate else (),
+    )
+
+    def step(*batch: Any) -> Any:
+        values, outputs = compiled([variable.get_raw_value() for variable in variables], *batch)
+        for variable, value in zip(variables, values, strict=True):
+            variable.set_raw_value(value)
+        return outputs
+
+    return step

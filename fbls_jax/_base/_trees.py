@@ -60,3 +60,9 @@ def add_scaled(tree: Any, scale: jax.Array, step: Any) -> Any:
 def keep_if(condition: jax.Array, updates: Any) -> Any:
     """`updates`, or else −0, the one number that leaves every float as it was, bit for bit."""
     return jax.tree.map(lambda u: jnp.where(condition, u, -0.0), updates)
+
+
+def find_states(state: Any, kind: type) -> list[Any]:
+    """The states of one kind, wherever they are nested."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]

@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from fbls_jax._base._programs import entries
 from fbls_jax.search._latent_models import Line
+
+_ENTRIES_PER_WAIT = 2**27  # About what a GPU computes in the time of one wait for the host.
 
 
 class SearchStatus(enum.IntEnum):
@@ -23,7 +27,9 @@ class SearchStatus(enum.IntEnum):
     UNVERIFIED = 3
     """A step passed on the latent model, and none on the real encoder."""
     NONFINITE = 4
-    """A loss, a gradient or the update was NaN or infinite."""
+    """A loss, a gradient or the rate was NaN or infinite."""
+    NO_STEP = 5
+    """The gradient or the rate was zero. Is every task masked, or has the schedule ended?"""
 
 
 class Outcome(NamedTuple):
@@ -53,8 +59,10 @@ class Backtracking(NamedTuple):
         slopes = jnp.where(mask, line.slopes, 0)
         lenient = (slopes < 0).any() & (not self.monotone)
         share = jnp.where(slopes < 0, self.slope_rtol, jnp.where(lenient, 2 - self.slope_rtol, 0))
-        # A task with no gradient has no scale by which to judge a rise.
-        slack = jnp.where(lenient & (slopes == 0), jnp.inf, slack)
+        uphill = ~lenient & ((slopes > 0) & (slack == 0)).any()
+        if not self.monotone:
+            # A task with no gradient has no scale by which to judge a rise.
+            slack = jnp.where(slopes == 0, jnp.inf, slack + line.rounding * abs(first.losses))
 
         def passes(size: jax.Array, losses: jax.Array, base: jax.Array | int) -> jax.Array:
             bounds = (first.losses - base) + size * share * slopes + slack
@@ -62,7 +70,7 @@ class Backtracking(NamedTuple):
 
         outcome = (
             first.marked(SearchStatus.OUT_OF_TRIALS, True)
-            .marked(SearchStatus.NOT_DESCENT, ~lenient & ((slopes > 0) & (slack == 0)).any())
+            .marked(SearchStatus.NOT_DESCENT, uphill)
             .marked(SearchStatus.NONFINITE, ~jnp.isfinite(slopes + first.losses).all(where=mask))
         )
         on_model = functools.partial(passes, base=0)
@@ -83,15 +91,40 @@ class Backtracking(NamedTuple):
     ) -> Outcome:
         """While the status is `pending`, shrinks the step until it passes or the trials run out."""
 
-        def trial(state: Outcome) -> Outcome:
-            size = state.step_size
-            losses = losses_at(size)
-            passed = passes(size, losses)
-            size = jnp.where(passed, size, self.decrease_factor * size).astype(size.dtype)
-            state = Outcome(size, losses, state.num_trials + 1, state.status)
-            return state.marked(SearchStatus.ACCEPTED, passed)
+        most = self.max_backtracking_steps
+        width, limit = trials_at_once(losses_at, start.step_size, most), start.num_trials + most
 
-        limit = start.num_trials + self.max_backtracking_steps
+        def trial(size: jax.Array) -> tuple[jax.Array, jax.Array]:
+            losses = losses_at(size)
+            return losses, passes(size, losses)
+
+        def turn(state: Outcome) -> Outcome:
+            sizes = [state.step_size]
+            for _ in range(width):
+                sizes.append((self.decrease_factor * sizes[-1]).astype(sizes[0].dtype))
+            if width == 1:
+                losses, passed = (x[None] for x in trial(sizes[0]))
+            else:
+                losses, passed = jax.vmap(trial)(jnp.stack(sizes[:-1]))
+            passed &= jnp.arange(width) < limit - state.num_trials
+            found = passed.any()
+            used = jnp.where(
+                found, passed.argmax() + 1, jnp.minimum(limit - state.num_trials, width)
+            )
+            used = used.astype(state.num_trials.dtype)
+            size = jnp.stack(sizes)[used - found]
+            state = Outcome(size, losses[used - 1], state.num_trials + used, state.status)
+            return state.marked(SearchStatus.ACCEPTED, found)
+
+        if width == most:
+            return optax.tree.where(start.status == pending, turn(start), start)
         return jax.lax.while_loop(
-            lambda state: (state.status == pending) & (state.num_trials < limit), trial, start
+            lambda state: (state.status == pending) & (state.num_trials < limit), turn, start
         )
+
+
+def trials_at_once(losses_at: Callable[[jax.Array], jax.Array], size: jax.Array, most: int) -> int:
+    """How many sizes to try in one turn of the loop. An accelerator waits at every turn."""
+    if jax.default_backend() == "cpu":
+        return 1
+    return max(1, min(most, _ENTRIES_PER_WAIT // max(entries(losses_at, size), 1)))

@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fbls_jax._base import _constants
 from fbls_jax._base._trees import add_scaled, squared_norm, widen
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 
 LatentModel = Literal["identity", "tangent", "secant", "exact"]
-
-# With no encoder the parameters stand in for the latent. A network's output moves several times
-# as far as its parameters do, relative to its norm.
-_PARAMETER_GAIN = 3.0
 
 
 class Line(NamedTuple):
@@ -24,13 +21,16 @@ class Line(NamedTuple):
         losses_at: the losses by the model.
         real_losses_at: the losses by the real encoder.
         slopes: the derivatives of `losses_at` at zero.
-        speed: how far the latent moves per unit of step size, as a fraction of its norm.
+        speed: how far the latent moves per unit of step size, as a fraction of its spread. Of
+            several arrays the fastest counts, so that a large still one hides nothing.
+        rounding: the relative change in a loss that rounding alone can make.
     """
 
     losses_at: Callable[[jax.Array], jax.Array]
     real_losses_at: Callable[[jax.Array], jax.Array]
     slopes: jax.Array
     speed: jax.Array
+    rounding: float
 
 
 def model_line(
@@ -60,9 +60,20 @@ def model_line(
         return jacobian.evaluate(trial, *jacobian.encode(trial))
 
     if latent:
-        moving, still = jacobian.psum((squared_norm(velocity), squared_norm(latent)))
-        speed = jnp.sqrt(moving / still)
+        speeds = (_speed(jacobian, z, v) for z, v in zip(latent, velocity, strict=True))
+        speed = jnp.stack(list(speeds)).max()
     else:
-        speed = _PARAMETER_GAIN * jnp.sqrt(squared_norm(updates) / squared_norm(params))
+        speed = _constants.PARAMETER_GAIN * jnp.sqrt(squared_norm(updates) / squared_norm(params))
     slopes = jacobian.slopes(velocity, updates)
-    return Line(real_losses_at if model == "exact" else losses_at, real_losses_at, slopes, speed)
+    arrays = jax.tree.leaves((jacobian.losses, latent, params))
+    rounding = max(float(jnp.finfo(x.dtype).eps) for x in arrays)
+    model_at = real_losses_at if model == "exact" else losses_at
+    return Line(model_at, real_losses_at, slopes, speed, rounding)
+
+
+def _speed(jacobian: Jacobian, z: jax.Array, velocity: jax.Array) -> jax.Array:
+    """‖velocity‖ over the spread of `z` about its mean, since an offset carries no information."""
+    total, count = jacobian.psum((widen(z).sum(), z.size))
+    spread = squared_norm(widen(z) - total / count) if count > 1 else squared_norm(z)
+    moving, spread = jacobian.psum((squared_norm(velocity), spread))
+    return jnp.where(moving == 0, 0, jnp.sqrt(moving / spread))

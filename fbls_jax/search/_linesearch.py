@@ -1,45 +1,41 @@
 """The chain element that chooses the step size by backtracking on every task's loss."""
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count, check_range
 from fbls_jax._base._tasks import task_mask_vector
 from fbls_jax._base._trees import keep_if, scalar_dtype, squared_norm
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus
-from fbls_jax.search._latent_models import LatentModel, model_line
-from fbls_jax.search._memory import SearchMemory, room_left
-
-
-class LazyUpdate(NamedTuple):
-    """An update that is computed where it is used.
-
-    An array that enters a branch is written to memory, even on the steps that skip the branch.
-    """
-
-    compute: Callable[[], optax.Updates]
-    finite: jax.Array  # Provided that the gradient was.
+from fbls_jax.search._latent_models import LatentModel, Line, model_line
+from fbls_jax.search._memory import SearchMemory, is_due
+from fbls_jax.search._pretrained import looks_trained
+from fbls_jax.search._schedules import inverse_root
 
 
 class ScaleByLatentLinesearchState(NamedTuple):
     """State of `scale_by_latent_linesearch`.
 
     Attributes:
-        step_size: what the last update was multiplied by; zero if it was refused.
+        step_size: the size that the last step took, before the schedule; zero if it was refused.
+        learning_rate: the same times the schedule, which is what multiplied the update.
         num_trials: the trials that it took; zero if no search was due.
         status: its `SearchStatus`.
+        steps: the steps so far whose losses were finite.
         memory: `None` for a monotone search.
     """
 
     step_size: jax.Array
+    learning_rate: jax.Array
     num_trials: jax.Array
     status: jax.Array
+    steps: jax.Array
     memory: SearchMemory | None
 
 
@@ -54,6 +50,9 @@ def scale_by_latent_linesearch(
     verify: bool = False,
     monotone: bool | None = None,
     latent_radius: float | None = 0.1,
+    pretrained_radius: float | None = None,
+    pretrained: bool | None = None,
+    schedule: optax.Schedule | None = None,
     search_every: int = 1,
 ) -> optax.GradientTransformationExtraArgs:
     r"""Scales an update by a step size that passes Armijo's rule for every task. Last in a chain.
@@ -63,12 +62,13 @@ def scale_by_latent_linesearch(
         Lₜ(η) ≤ Lₜ(0) + β·η·sₜ + slackₜ.
 
     Trials run only the heads, on a model of the latent. If none passes, the update is zero and the
-    state's `status` says why. `update` needs `params` and `jacobian=`, and takes `task_mask=`.
+    state's `status` says why. `update` needs `params` and `jacobian=`, and takes `task_mask=`,
+    and `search=`, a Python bool that says whether to search on this step.
 
     A monotone search has no slack and no memory, and refuses an update that points uphill for any
     task. That suits exact losses, but misjudges mini-batches. There, each slack is three times the
     loss's usual change between steps; an uphill task may rise by about twice its slope's forecast,
-    so long as another descends; and the first trial is remembered from earlier steps.
+    so long as another descends; and the first trial is the most that the latent radius allows.
 
     Args:
         num_tasks: the number of losses.
@@ -83,9 +83,13 @@ def scale_by_latent_linesearch(
         verify: test the accepted step on the real encoder, and backtrack on that if it fails.
         monotone: by default, true with `verify` and for the identity and exact models.
         latent_radius: unless monotone, later searches start from a size that moves the latent by at
-            most this fraction of its norm. It narrows to a fifth of that over 4,800 steps. `None`
-            sets no limit.
-        search_every: unless monotone, once the size is steady, search only this often.
+            most this fraction of its spread, before the schedule. With no `schedule` it narrows
+            with the square root of time. `None` sets no limit.
+        pretrained_radius: takes the place of `latent_radius` for trained weights.
+        pretrained: whether they are trained. By default `init` judges by their singular values.
+        schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
+            its decay.
+        search_every: unless monotone, search only this often after the first 16 steps.
 
     Returns:
         A transformation whose state is a `ScaleByLatentLinesearchState`.
@@ -100,26 +104,33 @@ def scale_by_latent_linesearch(
     check_range("decrease_factor", decrease_factor, 0, 1, open_low=True, open_high=True)
     check_count("max_backtracking_steps", max_backtracking_steps)
     check_count("search_every", search_every)
-    if latent_radius is not None:
-        check_range("latent_radius", latent_radius, 0, open_low=True)
+    check_choice("pretrained", pretrained, (None, False, True))
+    for name, radius in ("latent_radius", latent_radius), ("pretrained_radius", pretrained_radius):
+        if radius is not None:
+            check_range(name, radius, 0, open_low=True)
     if monotone is None:
         monotone = verify or latent_model in ("identity", "exact")
-    if search_every > 1 and (monotone or verify):
-        raise ValueError(
-            f"search_every={search_every} would leave steps of a monotone or verified search "
-            "untested: pass search_every=1."
-        )
 
+    def check_untested(name: str, value: Any, remedy: str) -> None:
+        if monotone or verify:
+            raise ValueError(
+                f"{name}={value} would leave steps of a monotone or verified search untested: "
+                f"pass {remedy}."
+            )
+
+    if search_every > 1:
+        check_untested("search_every", search_every, "search_every=1")
     rule = Backtracking(slope_rtol, decrease_factor, max_backtracking_steps, verify, monotone)
 
     def init_fn(params: optax.Params) -> ScaleByLatentLinesearchState:
-        dtype = scalar_dtype(params)
-        return ScaleByLatentLinesearchState(
-            step_size=jnp.zeros((), dtype),
-            num_trials=jnp.zeros((), jnp.int32),
-            status=jnp.zeros((), jnp.int32),
-            memory=None if monotone else SearchMemory.init(num_tasks, dtype),
-        )
+        dtype, radius = scalar_dtype(params), jnp.inf if latent_radius is None else latent_radius
+        if pretrained_radius is not None:
+            trained = looks_trained(params) if pretrained is None else pretrained
+            radius = jnp.where(trained, pretrained_radius, radius)  # type: ignore[assignment]
+        sizes = (jnp.zeros((), dtype) for _ in range(2))
+        counts = (jnp.zeros((), jnp.int32) for _ in range(3))
+        memory = None if monotone else SearchMemory.init(num_tasks, radius, dtype)
+        return ScaleByLatentLinesearchState._make([*sizes, *counts, memory])
 
     def update_fn(
         updates: optax.Updates,
@@ -128,72 +139,91 @@ def scale_by_latent_linesearch(
         *,
         jacobian: Jacobian | None = None,
         task_mask: Any = None,
+        search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByLatentLinesearchState]:
-        lazy = updates if isinstance(updates, LazyUpdate) else None
-        updates = lazy.compute() if lazy else updates
         jac = _check_inputs(updates, params, jacobian, latent_model)
         jac.check_num_tasks(num_tasks)
         given = task_mask_vector(task_mask, num_tasks, jac.losses)
         mask = jnp.ones(num_tasks, bool) if given is None else given
         dtype, losses = state.step_size.dtype, jac.values
-        memory = state.memory or SearchMemory.init(num_tasks, dtype)
+        memory = state.memory or SearchMemory.init(num_tasks, jnp.inf, dtype)
+        multiplier = jnp.asarray(1 if schedule is None else schedule(state.steps), dtype)
+        peak = jnp.asarray(max_learning_rate, dtype) * multiplier
 
-        update, finite = updates, jnp.isfinite(losses).all(where=mask)
+        update, sound = updates, jnp.isfinite(losses).all(where=mask)
+        finite = sound & jnp.isfinite(peak)
         if isinstance(updates, LatentUpdate):  # The trials do not see the encoder's part.
             update, pulled_finite = jac.pull_back(updates)
             finite &= pulled_finite
-        if search_every > 1:  # Nor do they see most steps.
-            finite &= lazy.finite if lazy else jnp.isfinite(squared_norm(update))
 
-        size = (max_learning_rate * memory.ceiling * memory.start).astype(dtype)
-        first = Outcome(size, losses, jnp.int32(0), jnp.int32(SearchStatus.ACCEPTED))
-        unlimited = jnp.full((), jnp.inf, dtype)
+        def start(size: jax.Array) -> Outcome:
+            return Outcome(peak * size, losses, jnp.int32(0), jnp.int32(SearchStatus.ACCEPTED))
 
-        def search() -> tuple[Outcome, jax.Array]:
-            proposed, pulled = (lazy.compute(),) * 2 if lazy else (updates, update)
-            line = model_line(jac, proposed, pulled, latent_model, first.step_size)
-            outcome = rule.search(line, first, mask, memory.slack())
-            if latent_radius is None:
-                return outcome, unlimited
-            radius = memory.radius(latent_radius)
-            return outcome, room_left(line, losses, outcome, mask, radius).astype(dtype)
+        def searched() -> tuple[Outcome, SearchMemory]:
+            # Measured before the schedule, whose small steps would drown in the latent's rounding.
+            probe = (max_learning_rate * memory.ceiling).astype(dtype)
+            line = model_line(jac, updates, update, latent_model, probe)
+            outcome = rule.search(line, start(memory.ceiling), mask, memory.slack())
+            narrowing = inverse_root(state.steps) if schedule is None else 1
+            ceiling = memory.next_ceiling(_move(line, probe, losses, mask) / narrowing)
+            # Where nothing descends, a failed trial says nothing about the length of the step.
+            telling = (line.slopes < 0).any(where=mask) & (peak > 0)
+            size = jnp.where(telling, jnp.minimum(outcome.step_size / peak, ceiling), ceiling)
+            return outcome, memory._replace(ceiling=ceiling, size=size)
 
-        if search_every == 1:
-            outcome, room = search()
+        def remembered() -> tuple[Outcome, SearchMemory]:
+            return start(memory.size), memory
+
+        if search is None and search_every > 1:
+            finite &= jnp.isfinite(squared_norm(update))
+            outcome, kept = jax.lax.cond(is_due(state.steps, search_every), searched, remembered)
+        elif search is False:
+            check_untested("search", False, "search=True, and search_every=1 to fb.multitask")
+            outcome, kept = remembered()
         else:
-            due = memory.due(search_every)
-            outcome, room = jax.lax.cond(due, search, lambda: (first, unlimited))
+            outcome, kept = searched()
+        outcome = outcome.marked(SearchStatus.NO_STEP, peak <= 0)
         outcome = outcome.marked(SearchStatus.NONFINITE, ~finite)
 
         accepted = outcome.status == SearchStatus.ACCEPTED
-        size = jnp.where(accepted, outcome.step_size, 0)
-        # A first trial far too large spoils the secant for all the others, step after step.
-        stuck = finite & (state.status != SearchStatus.ACCEPTED)
-        stuck &= outcome.status != SearchStatus.NOT_DESCENT
-        new_memory = optax.tree.where(
-            accepted,
-            memory.accept(size / max_learning_rate, outcome.num_trials > 1, room),
-            memory.refuse(jnp.where(stuck, decrease_factor, 1)),
-        ).observe(losses.astype(dtype), mask & finite)
-        update = keep_if(accepted, jax.tree.map(lambda u: (size * u).astype(u.dtype), update))
+        rate = jnp.where(accepted, outcome.step_size, 0)
+        kept = optax.tree.where(finite, kept.observe(losses.astype(dtype), mask), memory)
+        update = keep_if(accepted, jax.tree.map(lambda u: (rate * u).astype(u.dtype), update))
         return update, ScaleByLatentLinesearchState(
-            size, outcome.num_trials, outcome.status, None if monotone else new_memory
+            step_size=jnp.where(accepted, rate / multiplier, 0),
+            learning_rate=rate,
+            num_trials=outcome.num_trials,
+            status=outcome.status,
+            steps=jnp.where(sound, optax.safe_increment(state.steps), state.steps),
+            memory=None if monotone else kept,
         )
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _move(line: Line, size: jax.Array, losses: jax.Array, mask: jax.Array) -> jax.Array:
+    """The latent's relative move at `size`; zero while every loss still follows a straight line.
+
+    Such a step is too short whatever the radius says, as happens when a latent starts at zero.
+    """
+    forecast = size * line.slopes
+    error = jnp.abs(line.losses_at(size) - losses - forecast)
+    straight = error < _constants.STRAIGHT * jnp.abs(forecast) - line.rounding * jnp.abs(losses)
+    moving = mask & (forecast != 0)
+    return jnp.where(straight.all(where=moving) & moving.any(), 0, size * line.speed)
 
 
 def _check_inputs(updates: Any, params: Any, jacobian: Any, latent_model: LatentModel) -> Jacobian:
     if not isinstance(jacobian, Jacobian):
         raise ValueError(
             f"jacobian={jacobian!r:.60}, but the line search needs the Jacobian from fb.linearize: "
-            "call tx.update(jac, opt_state, params, jacobian=jac)."
+            "use fb.multitask, or call tx.update(jac, opt_state, params, jacobian=jac)."
         )
     if params is None:
         raise ValueError(
             "params=None, but the line search needs the parameters: call "
-            "tx.update(jac, opt_state, params, jacobian=jac)."
+            "tx.update(jac, opt_state, params)."
         )
     leaves = jax.tree.leaves(updates)
     if any(isinstance(leaf, Jacobian) for leaf in leaves):

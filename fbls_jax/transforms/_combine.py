@@ -1,10 +1,8 @@
 """The chain element that turns a Jacobian into one gradient."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,10 +10,12 @@ import optax
 from fbls_jax._base._checks import check_choice, check_count, check_range
 from fbls_jax._base._tasks import per_task, task_mask_vector
 from fbls_jax._base._trees import scalar_dtype, squared_norm
-from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate, Space
+from fbls_jax.jacobian._jacobian import LatentUpdate, Space
+from fbls_jax.transforms._inputs import as_jacobian, reduce_stacked, refuse_masking
+from fbls_jax.transforms._penalties import named_penalties, only_rounding, plain_coefficient
 from fbls_jax.weightings import _gram
 from fbls_jax.weightings._frank_wolfe import frank_wolfe
-from fbls_jax.weightings._gram import StatefulWeighting, Weighting
+from fbls_jax.weightings._gram import StatefulWeighting, Weighting, diagonal
 from fbls_jax.weightings._normalization import (
     GradientHistory,
     Normalization,
@@ -23,15 +23,30 @@ from fbls_jax.weightings._normalization import (
     reciprocal,
     rescale,
 )
+from fbls_jax.weightings._tracking import track
+
+
+class Review(NamedTuple):
+    """What `normalization="running"` works out only on the steps that search.
+
+    Attributes:
+        solution: the exact min-norm weights of all the tasks, which later steps start from.
+        noise: which losses were only rounding noise.
+    """
+
+    solution: jax.Array
+    noise: jax.Array
 
 
 class CombineTasksState(NamedTuple):
     """State of `combine_tasks` and `min_norm`. Steps that are not finite change only their count.
 
     Attributes:
-        weights: the last weights of the normalised gradients.
+        weights: the last weights of the normalised gradients; zero for a penalty.
         stationarity: the norm of the last combined gradient, heads included.
+        active: which losses were tasks on the last step: neither masked, absent nor penalties.
         history: the statistics of `normalization="running"`; otherwise `None`.
+        review: likewise.
         nonfinite_count: the number of steps with a loss or a gradient that was not finite.
         weighting_info: the weighting's last report.
         weighting_state: a `StatefulWeighting`'s own state.
@@ -39,7 +54,9 @@ class CombineTasksState(NamedTuple):
 
     weights: jax.Array
     stationarity: jax.Array
+    active: jax.Array
     history: GradientHistory | None
+    review: Review | None
     nonfinite_count: jax.Array
     weighting_info: Any
     weighting_state: Any
@@ -51,6 +68,7 @@ def combine_tasks(
     *,
     space: Space = "latent",
     normalization: Normalization = "none",
+    penalties: Any = None,
     pull_back: bool = True,
     zero_nonfinite: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
@@ -61,7 +79,8 @@ def combine_tasks(
 
     `update` takes a `Jacobian`, or gradients stacked on a leading task axis, all of which count as
     shared. Its extra arguments are `task_mask`, false for each task to leave out of this step, and
-    `losses`, which stacked gradients need for the options that read the losses.
+    `losses`, which stacked gradients need for the options that read the losses. A task whose loss
+    is NaN and whose gradient is zero, as for a mean over no rows, is left out too.
 
     Args:
         num_tasks: the number of losses.
@@ -72,8 +91,10 @@ def combine_tasks(
         normalization: divide each task's gradient by nothing (`"none"`), its norm (`"l2"`), the
             loss's magnitude (`"loss"`), or both (`"loss+"`). `"running"` is for mini-batches: it
             divides by a running mean of the norm, gives the weighting the running correlations,
-            and lowers a task's weight as its norm falls. Under any normalisation, a task whose
-            gradient is zero gets no weight.
+            lowers a task's weight as its norm falls, and raises a rare task's. Under any
+            normalisation, a task whose gradient is zero gets no weight.
+        penalties: the positions or names of losses that are not balanced. Each stands to the tasks
+            together as it would in a plain sum. A loss that does not read the latent is always one.
         pull_back: if false, return the encoder's part in latent coordinates, for a search with
             `latent_model="identity"` to pull back.
         zero_nonfinite: return zeros when a loss or a gradient is not finite. If false, return NaN,
@@ -82,7 +103,9 @@ def combine_tasks(
     Returns:
         A transformation whose state is a `CombineTasksState`.
     """
-    return _combine(num_tasks, weighting, space, normalization, pull_back, zero_nonfinite, None)
+    return _combine(
+        num_tasks, weighting, space, normalization, pull_back, zero_nonfinite, None, penalties
+    )
 
 
 def min_norm(
@@ -91,6 +114,7 @@ def min_norm(
     space: Space = "latent",
     normalization: Normalization = "none",
     priorities: Any = None,
+    penalties: Any = None,
     pull_back: bool = True,
     zero_nonfinite: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
@@ -102,6 +126,7 @@ def min_norm(
         normalization: as for `combine_tasks`.
         priorities: a positive number per task, structured like the losses. The direction then
             maximises minₜ gₜ·d / priorityₜ: twice the priority asks for twice the rate of descent.
+        penalties: as for `combine_tasks`.
         pull_back: as for `combine_tasks`.
         zero_nonfinite: as for `combine_tasks`.
 
@@ -120,13 +145,15 @@ def min_norm(
         2012. Sener and Koltun, "Multi-task learning as multi-objective optimization", 2018.
     """
     return _combine(
-        num_tasks, frank_wolfe, space, normalization, pull_back, zero_nonfinite, priorities
+        num_tasks,
+        frank_wolfe,
+        space,
+        normalization,
+        pull_back,
+        zero_nonfinite,
+        priorities,
+        penalties,
     )
-
-
-def running_min_norm(num_tasks: int, priorities: Any) -> optax.GradientTransformationExtraArgs:
-    """`min_norm` for a chain that reads `Jacobian.finite`, and so needs no fault overwritten."""
-    return _combine(num_tasks, frank_wolfe, "latent", "running", True, None, priorities)
 
 
 def _combine(
@@ -135,8 +162,9 @@ def _combine(
     space: Space,
     normalization: Normalization,
     pull_back: bool,
-    zero_nonfinite: bool | None,
+    zero_nonfinite: bool,
     priorities: Any,
+    penalties: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """`combine_tasks` with `priorities`, which mean what they say only for a min-norm weighting."""
     check_count("num_tasks", num_tasks)
@@ -147,10 +175,10 @@ def _combine(
     for priority in jax.tree.leaves(priorities):
         for value in priority if jnp.ndim(priority) else [priority]:
             check_range("priorities", value, 0, open_low=True)
-    solver = _gram.as_stateful(weighting)
+    solver, running = _gram.as_stateful(weighting), normalization == "running"
 
     def init_fn(params: optax.Params) -> CombineTasksState:
-        _refuse_masking(params)
+        refuse_masking(params)
         zeros = jnp.zeros(num_tasks, scalar_dtype(params))
         own = solver.init(num_tasks)
         solve = functools.partial(solver.update, mask=None, losses=zeros)
@@ -163,12 +191,44 @@ def _combine(
         return CombineTasksState(
             weights=zeros,
             stationarity=jnp.zeros((), zeros.dtype),
-            history=GradientHistory.init(num_tasks, zeros.dtype)
-            if normalization == "running"
-            else None,
+            active=jnp.ones(num_tasks, bool),
+            history=GradientHistory.init(num_tasks, zeros.dtype) if running else None,
+            review=Review(jnp.ones_like(zeros), jnp.zeros(num_tasks, bool)) if running else None,
             nonfinite_count=jnp.zeros((), jnp.int32),
             weighting_info=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info),
             weighting_state=jax.tree.map(lambda x, like: x.astype(like.dtype), own, own_like),
+        )
+
+    def weigh(
+        gramian: jax.Array,
+        state: CombineTasksState,
+        mask: Any,
+        losses: Any,
+        named: Any,
+        search: Any,
+    ) -> CombineTasksState:
+        """Fills in the weights, from the normalised Gram matrix."""
+        review, info, own = state.review, state.weighting_info, state.weighting_state
+        if priorities is not None:
+            inverse = 1 / per_task("priorities", priorities, num_tasks, named).astype(gramian.dtype)
+            gramian = rescale(gramian, inverse)
+        if review is not None and weighting is frank_wolfe and search is not None:
+            weights = track(gramian, review.solution, mask)
+            if search:
+                assert state.history is not None
+                solution, info = frank_wolfe(
+                    gramian, mask=(state.history.steps > 0) & ~review.noise
+                )
+                review = review._replace(solution=solution)
+        else:
+            weights, info, own = solver.update(gramian, own, mask=mask, losses=losses)
+        weights = (weights if mask is None else jnp.where(mask, weights, 0)).astype(gramian.dtype)
+        if priorities is not None:
+            weights = weights * inverse * reciprocal((weights * inverse).sum())
+        if state.history is not None:
+            weights = state.history.adjust(weights)
+        return state._replace(
+            weights=weights, review=review, weighting_info=info, weighting_state=own
         )
 
     def update_fn(
@@ -178,47 +238,54 @@ def _combine(
         *,
         task_mask: Any = None,
         losses: Any = None,
+        search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
-        jacobian, dtype = _as_jacobian(updates), state.weights.dtype
+        jacobian, dtype, history = as_jacobian(updates), state.weights.dtype, state.history
         named = losses if jacobian is None else jacobian.losses
         if jacobian is not None:
             jacobian.check_num_tasks(num_tasks)
         mask = task_mask_vector(task_mask, num_tasks, named)
-        history = state.history
-        whole = None if history is None else history.phase
+        turn = None if history is None else history.turn
+        penalty = named_penalties(penalties, num_tasks, named)
         if jacobian is not None:
-            losses, (gramian, combine) = jacobian.values, jacobian.reduce(space, mask, whole)
+            losses, (gramian, combine) = jacobian.values, jacobian.reduce(space, mask, turn)
+            if space == "latent" and jacobian.reads_latent.any():
+                penalty |= ~jacobian.reads_latent
         else:
             losses = None if losses is None else per_task("losses", losses, num_tasks)
-            gramian, combine = _reduce_stacked(updates, params, num_tasks, mask, whole)
+            gramian, combine = reduce_stacked(updates, params, num_tasks, mask, turn)
         gramian, present = _gram.as_gramian(gramian.astype(dtype), mask)
-        finite = jnp.isfinite(gramian).all()
+        norms = raw_norms = jnp.sqrt(diagonal(gramian))
+        finite = jnp.isfinite(norms).all()
         if losses is not None:
+            absent = jnp.isnan(losses) & (norms == 0) & ~penalty
+            finite &= (present & ~absent).any() | ~present.any()
+            present &= ~absent
             losses = jnp.where(present, losses, 0).astype(dtype)
             finite &= jnp.isfinite(losses).all()
 
-        norms = jnp.sqrt(jnp.diag(gramian))
+        active = present & ~penalty & (True if state.review is None else ~state.review.noise)
+        gramian, norms = _gram.as_gramian(gramian, active)[0], jnp.where(active, norms, 0)
+        balanced = active if normalization == "none" else active & (norms > 0)
         if history is None:
             scales = instant_scales(normalization, norms, losses)
-            gramian = rescale(gramian, scales)
+            gramian, balanced = rescale(gramian, scales), balanced & (scales > 0)
         else:
             history, scales = history.observe(gramian)
-            gramian = history.correlations()
-        if normalization != "none":
-            mask = present = (scales > 0) & (norms > 0)
+            gramian, norms = history.correlations(), jnp.where(balanced, history.mean_norms, 0)
+        # A user's weighting need not take `mask=` until some option can leave a task out.
+        whole = mask is None and normalization == "none" and not penalty.any()
+        whole &= weighting is not frank_wolfe
+        stepped = state._replace(active=active, history=history)
+        stepped = weigh(gramian, stepped, None if whole else balanced, losses, named, search)
+        if search and stepped.review is not None and jacobian is not None:
+            noise = only_rounding(jacobian, raw_norms)
+            stepped = stepped._replace(review=stepped.review._replace(noise=noise))
 
-        if priorities is not None:
-            inverse = 1 / per_task("priorities", priorities, num_tasks, named).astype(dtype)
-            gramian = rescale(gramian, inverse)
-        weights, info, own = solver.update(gramian, state.weighting_state, mask=mask, losses=losses)
-        weights = jnp.where(present, weights, 0).astype(dtype)
-        if priorities is not None:
-            weights = weights * inverse * reciprocal((weights * inverse).sum())
-        if history is not None:
-            weights = history.fade(weights)
-
-        gradient = combine(weights * scales, pull_back)
+        own = stepped.weights * scales
+        plain = jnp.where(present, plain_coefficient(own, norms), 0)
+        gradient = combine(jnp.where(balanced, own, plain), pull_back)
         if isinstance(gradient, LatentUpdate):
             assert jacobian is not None
             size = jacobian.psum(squared_norm(gradient.latent)) + squared_norm(gradient.heads)
@@ -226,60 +293,11 @@ def _combine(
             size = squared_norm(gradient)
             gradient = gradient if pull_back else LatentUpdate([], gradient)
         finite &= jnp.isfinite(size)
-        if zero_nonfinite is not None:
-            fill = 0 if zero_nonfinite else jnp.nan
-            gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
+        fill = 0 if zero_nonfinite else jnp.nan
+        gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
 
-        count = state.nonfinite_count
-        stepped = CombineTasksState(
-            weights, jnp.sqrt(size).astype(dtype), history, count, info, own
-        )
-        skipped = state._replace(nonfinite_count=optax.safe_increment(count))
+        stepped = stepped._replace(stationarity=jnp.sqrt(size).astype(dtype))
+        skipped = state._replace(nonfinite_count=optax.safe_increment(state.nonfinite_count))
         return gradient, optax.tree.where(finite, stepped, skipped)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
-
-
-def _as_jacobian(updates: Any) -> Jacobian | None:
-    """The Jacobian in `updates`, which a framework may have wrapped in containers of its own."""
-    leaves = jax.tree.leaves(updates)
-    return leaves[0] if leaves and isinstance(leaves[0], Jacobian) else None
-
-
-def _refuse_masking(params: optax.Params) -> None:
-    masked = lambda x: isinstance(x, optax.MaskedNode)  # noqa: E731
-    if any(map(masked, jax.tree.leaves(params, is_leaf=masked))):
-        raise ValueError(
-            "params holds a MaskedNode: optax.masked or optax.partition is wrapped around the task "
-            "weighting, which must see every parameter. Write optax.chain(fb.min_norm(...), "
-            "optax.partition(...)), or freeze with jax.lax.stop_gradient."
-        )
-
-
-def _reduce_stacked(
-    stacked: chex.ArrayTree,
-    params: optax.Params | None,
-    num_tasks: int,
-    mask: jax.Array | None,
-    whole: jax.Array | None,
-) -> tuple[jax.Array, Callable[..., chex.ArrayTree]]:
-    """`Jacobian.reduce` for stacked gradients."""
-    leaves = jax.tree.leaves_with_path(stacked)
-    shapes = [jnp.shape(x)[1:] for _, x in leaves]
-    if params is not None:
-        shapes = list(map(jnp.shape, jax.tree.leaves(params)))
-    for (path, leaf), shape in zip(leaves, shapes, strict=True):
-        if jnp.shape(leaf) != (num_tasks, *shape):
-            raise ValueError(
-                f"updates{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}, but "
-                f"num_tasks={num_tasks} calls for {(num_tasks, *shape)}. Pass the Jacobian from "
-                "fb.linearize, or gradients stacked on a leading task axis, and put the task "
-                "weighting first in the chain."
-            )
-
-    stacked = _gram.without_masked(stacked, mask)
-
-    def combine(weights: jax.Array, pull_back: bool) -> chex.ArrayTree:
-        return optax.tree.cast_like(_gram.weighted_sum(weights, stacked), stacked)
-
-    return _gram.gramian(stacked, whole), combine

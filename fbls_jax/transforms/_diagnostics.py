@@ -6,15 +6,11 @@ import jax
 import optax
 
 from fbls_jax._base._tasks import task_names
+from fbls_jax._base._trees import find_states
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.transforms._combine import CombineTasksState
-
-
-def find_states(opt_state: optax.OptState, kind: type) -> list[Any]:
-    """The states of one kind, wherever they are nested."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+from fbls_jax.transforms._multitask import MultitaskState
 
 
 def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]:
@@ -26,7 +22,8 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
 
     Returns:
         A dict. A task weighting contributes `weights`, `stationarity` and `nonfinite_count`. A
-        search contributes `step_size`, `num_trials`, `accepted` and `status`, a `SearchStatus`.
+        search contributes `step_size`, `learning_rate`, `num_trials`, `accepted` and `status`, a
+        `SearchStatus`. `multitask` and the ready-made optimisers contribute `skipped_in_a_row`.
     """
     report: dict[str, Any] = {}
     names = task_names(losses)
@@ -42,10 +39,13 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
     for state in find_states(opt_state, ScaleByLatentLinesearchState):
         report |= {
             "step_size": state.step_size[...],
+            "learning_rate": state.learning_rate[...],
             "num_trials": state.num_trials[...],
             "accepted": state.status[...] == SearchStatus.ACCEPTED,
             "status": state.status[...],
         }
+    for state in find_states(opt_state, MultitaskState):
+        report["skipped_in_a_row"] = state.skipped_in_a_row[...]
     if not report:
         raise ValueError(
             f"opt_state={jax.tree.structure(opt_state)} holds no task weighting and no search: "

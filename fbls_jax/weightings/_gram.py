@@ -42,6 +42,11 @@ def as_stateful(weighting: Weighting | StatefulWeighting) -> StatefulWeighting:
     return StatefulWeighting(lambda num_tasks: (), update)
 
 
+def diagonal(matrix: jax.Array) -> jax.Array:
+    """`jnp.diag` as a strided slice, which needs no kernel of its own and no branch by platform."""
+    return matrix.ravel()[:: len(matrix) + 1]
+
+
 def _inner_products(x: jax.Array) -> jax.Array:
     sharding = jax.typeof(x).sharding
     if sharding.mesh.empty:  # Twice as fast on a CPU. On a mesh, merging axes could gather them.
@@ -83,7 +88,7 @@ def gramian(stacked: chex.ArrayTree, turn: jax.Array | None = None) -> jax.Array
     if turn is None or parts < 2:
         return total(map(_inner_products, leaves))
     sampled = total(_inner_products(_sample(x, turn, parts)) for x in leaves)
-    squares, seen = total(map(_squared_norms, leaves)), jnp.diag(sampled)
+    squares, seen = total(map(_squared_norms, leaves)), diagonal(sampled)
     scales = jnp.where(seen > 0, jnp.sqrt(squares / seen), 0)
     return jnp.where(jnp.eye(len(seen), dtype=bool), squares, sampled * scales * scales[:, None])
 

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-Normalization = Literal["none", "l2", "running", "loss", "loss+"]
+from fbls_jax._base import _constants
+from fbls_jax.weightings._gram import diagonal
 
-_NORM_MEMORY, _GRAM_MEMORY = 10, 100  # In steps.
-_FEWEST_GRAMIANS = 16  # That the running correlations span.
-_LARGEST_NORM = 20.0  # In running means. Larger gradients are clipped.
+Normalization = Literal["none", "l2", "running", "loss", "loss+"]
 
 
 class GradientHistory(NamedTuple):
@@ -20,61 +19,62 @@ class GradientHistory(NamedTuple):
         steps: each task's steps so far, up to the length of the memory.
         mean_norms: the running mean of each task's gradient norm.
         peak_norms: the highest level at which it has lasted. A lone spike at most doubles this.
+        presence: the share of steps on which each task had a gradient, since its first.
         gramian: the running mean of the normalised gradients' Gram matrix.
-        phase: the steps since the whole Gram matrix was last due.
+        turn: the steps so far.
     """
 
     steps: jax.Array
     mean_norms: jax.Array
     peak_norms: jax.Array
+    presence: jax.Array
     gramian: jax.Array
-    phase: jax.Array
+    turn: jax.Array
 
     @classmethod
     def init(cls, num_tasks: int, dtype: jnp.dtype) -> "GradientHistory":
         """An empty history."""
         vectors = (jnp.zeros(num_tasks, dtype) for _ in range(3))
-        return cls._make(
-            [*vectors, jnp.zeros((num_tasks, num_tasks), dtype), jnp.zeros((), jnp.int32)]
-        )
-
-    @property
-    def _period(self) -> int:
-        # The Gram matrix costs T², so this keeps the mean cost of a step linear in the tasks.
-        return max(len(self.steps) // 8, 1)
-
-    def due(self) -> jax.Array | None:
-        """Whether `observe` needs more than the diagonal on this step. `None` if it always does."""
-        return None if self._period == 1 else self.phase == 0
+        square = jnp.zeros((num_tasks, num_tasks), dtype)
+        return cls._make([*vectors, jnp.ones(num_tasks, dtype), square, jnp.zeros((), jnp.int32)])
 
     def observe(self, gramian: jax.Array) -> tuple["GradientHistory", jax.Array]:
         """Takes in a step's Gram matrix. Also returns the factor that normalises each gradient."""
-        norms, first = jnp.sqrt(jnp.diag(gramian)), self.steps == 0
-        clipped = jnp.where(first, norms, jnp.minimum(norms, _LARGEST_NORM * self.mean_norms))
-        steps = jnp.minimum(self.steps + 1, _NORM_MEMORY)
+        norms, largest = jnp.sqrt(diagonal(gramian)), _constants.LARGEST_NORM
+        # Only the second gradient can show that the first was a spike.
+        first = (self.steps == 0) | (self.steps == 1) & (largest * norms < self.mean_norms)
+        clipped = jnp.minimum(norms, largest * self.mean_norms)
+        steps = jnp.where(first, 1, jnp.minimum(self.steps + 1, _constants.NORM_MEMORY))
         mean = self.mean_norms + (clipped - self.mean_norms) / steps
         peak = jnp.clip(jnp.minimum(mean, clipped), self.peak_norms, 2 * self.peak_norms)
-        steps, mean, peak = optax.tree.where(
-            norms > 0, (steps, mean, jnp.where(first, norms, peak)), self[:3]
-        )
-        scales = reciprocal(jnp.maximum(mean, norms / _LARGEST_NORM))
-        rate = (self.phase == 0) * min(self._period / _GRAM_MEMORY, 1 / _FEWEST_GRAMIANS)
-        average = optax.incremental_update(rescale(gramian, scales), self.gramian, rate)
-        return GradientHistory(steps, mean, peak, average, (self.phase + 1) % self._period), scales
+        mean, peak = jnp.where(first, norms, mean), jnp.where(first, norms, peak)
+        steps, mean, peak = optax.tree.where(norms > 0, (steps, mean, peak), self[:3])
+        scales = reciprocal(jnp.maximum(mean, norms / largest))
+
+        turn = optax.safe_increment(self.turn)
+        memory = jnp.minimum(turn, _constants.PRESENCE_MEMORY).astype(norms.dtype)
+        presence = self.presence + (((norms > 0) | (steps == 0)) - self.presence) / memory
+        unit = rescale(gramian, scales)
+        average = optax.incremental_update(unit, self.gramian, 1 / _constants.GRAM_MEMORY)
+        return GradientHistory(steps, mean, peak, presence, average, turn), scales
 
     def correlations(self) -> jax.Array:
         """The running Gram matrix, with a unit diagonal. A task not yet seen is uncorrelated."""
-        norms = jnp.sqrt(jnp.diag(self.gramian))
-        return rescale(self.gramian, reciprocal(norms)) + jnp.diag(norms == 0)
+        cosines = rescale(self.gramian, reciprocal(jnp.sqrt(diagonal(self.gramian))))
+        return jnp.where(jnp.eye(len(cosines), dtype=bool), 1, cosines)
 
-    def fade(self, weights: jax.Array) -> jax.Array:
-        """Shifts weight away from tasks whose gradients have fallen from their peak.
+    def adjust(self, weights: jax.Array) -> jax.Array:
+        """Shifts weight from tasks whose gradients have fallen from their peak, and to rare tasks.
 
-        Otherwise a task that is all but solved would push as hard as any, and could pin the model
-        to a trivial solution of its own.
+        A task that is all but solved would push as hard as any, and could pin the model to a
+        trivial solution of its own. A rare one would have no more say over a run than its share of
+        the steps. Dividing by the root of that share gives every task the same mean square.
         """
         faded = weights * jnp.sqrt(jnp.minimum(self.mean_norms * reciprocal(self.peak_norms), 1))
-        return faded * abs(weights).sum() * reciprocal(abs(faded).sum())
+        faded *= abs(weights).sum() * reciprocal(abs(faded).sum())
+        return (
+            faded * jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY) ** -_constants.RARITY
+        )
 
 
 def instant_scales(

@@ -1,0 +1,91 @@
+"""Every constant of the default rule, with its reason. All memories and lengths are in steps."""
+
+# Balancing the tasks.
+
+NORM_MEMORY = 10
+"""Long enough to average a mini-batch's noise, and short enough to follow a falling loss."""
+GRAM_MEMORY = 100
+"""Correlations are noisier than norms, and change more slowly."""
+PRESENCE_MEMORY = 1000
+"""Spans several visits of a task that is labelled in one batch of a few hundred."""
+LARGEST_NORM = 20.0
+"""In running means. A gradient beyond this is a bad batch, and is clipped."""
+NOISE_PROBE = 2.0**-10
+"""The relative change of the latent that tells a smooth loss from rounding noise."""
+RARITY = 0.5
+
+# The direction.
+
+FIRST_MOMENT_MEMORY = 20
+"""Muon's usual momentum of 0.95."""
+ROTATED_MOMENT_MEMORY = 100
+"""In the eigenbasis the step is close to Newton's, and only noise is left to average away."""
+SECOND_MOMENT_MEMORY = 100
+"""β₂ = 0.99, which a tuned Adam prefers on most problems of the suite."""
+MEMORY_SHARE = 0.1
+"""No moment remembers more than this share of the run so far, as early gradients are far larger."""
+NOISE_FLOOR = 1e-5
+"""Of the shared gradient's typical entry. Float32 rounding is 100 times smaller still."""
+LARGEST_ROTATED_NETWORK = 2**18
+"""In parameters. Eigenbases triple the state, and lose to orthogonalising on large networks."""
+LARGEST_ROTATED_SIDE = 256
+"""A side's factorisation costs its cube, so a longer one is left as it is."""
+NEWTON_SCHULZ = (
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
+"""Five quintic turns that bring singular values from 0.002 up to about 1."""
+LONGEST_ASPECT = 16
+"""A matrix longer than this is a table of rows, such as embeddings, which are not to be mixed."""
+USES_PER_SIDE = 4
+"""With this many rows of batch for each of a matrix's, orthogonalising doubles a step's work."""
+PLAIN_SIDE = 128
+"""Beyond this, Adam's own step shrinks with the root of the side, as its entries act in concert."""
+BOTH = False
+ORTHOGONAL_GAIN = 2.0
+"""An orthogonalised step has no dominant direction to overshoot in, and so can be longer."""
+
+# The rate.
+
+MAX_LEARNING_RATE = 0.1
+"""An array's step over its size. One value serves every network that starts from random weights."""
+SMALLEST_GAIN = 0.3
+"""A matrix that starts below this over √(its longer side) is sized as if it started there."""
+VECTOR_SIZE = 0.1
+"""Biases and gains start at 0 or 1, which says nothing of how far they must move."""
+VECTOR_SHARE = 0.125
+"""Beyond about 1, a vector's size is this share of its magnitude, as for a physical constant."""
+WARMUP_SHARE = 0.15
+"""Of the schedule's mean time to fall to half its peak. That is 5% of a cosine run."""
+WARMUP_RANGE = (32, 2000)
+"""At least twice the first searches. A gentle decay may take far longer than the run lasts."""
+DECAY_TIME = 200
+"""With no schedule the rate falls as 1/√(1 + step / this), the best fixed rule for any length."""
+RELEASE_STEPS = 100
+"""The warm-up of an array that first gets a gradient in the middle of a run."""
+
+# The search.
+
+FIRST_SEARCHES = 16
+"""The first steps all search, so that the rate is known before the warm-up ends."""
+RADIUS = 1.0
+"""A step may not replace the latent outright. Random weights need no tighter limit."""
+PRETRAINED_RADIUS = 0.1
+"""Trained features survive steps that move them by a tenth of their spread."""
+TRAINED_SPIKINESS = 1.25
+"""Random matrices score at most 1, and those of trained networks from 1.1 to 4.5."""
+PARAMETER_GAIN = 3.0
+"""With no encoder the parameters stand in for the latent, which would move this much further."""
+STRAIGHT = 0.05
+"""A loss that misses its slope's forecast by less than this share has yet to meet any curvature."""
+SLACK = 3.0
+"""In usual changes of a loss from one step to the next. A smaller rise is no evidence."""
+TRIALS = 4
+"""A loss that rises at an eighth of the step too is not rising because of the step's length."""
+LARGEST_CUT, LARGEST_RISE = 0.25, 2.0
+"""Of the ceiling in one search: a secant is not to be trusted far from where it was taken."""
+LOWEST_CEILING = 2.0**-16
+"""From here, 16 searches restore the whole rate."""

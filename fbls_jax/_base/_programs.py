@@ -1,0 +1,38 @@
+"""What can be read from a function's program while tracing: its constants and its rough cost."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+
+def _equations(program: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    for eqn in getattr(getattr(program, "jaxpr", program), "eqns", ()):
+        yield eqn, repeats
+        for inner in jax.tree.leaves(list(eqn.params.values())):
+            yield from _equations(inner, repeats * eqn.params.get("length", 1))
+
+
+def constants(fn: Callable[..., Any], *args: Any) -> list[Any]:
+    """The arrays that `fn` closes over."""
+    program = jax.make_jaxpr(fn)(*args)
+    inner = jax.tree.leaves([list(eqn.params.values()) for eqn, _ in _equations(program)])
+    return [x for closed in (program, *inner) for x in getattr(closed, "consts", ())]
+
+
+def entries(fn: Callable[..., Any], *args: Any) -> int:
+    """The entries of all the arrays that `fn` computes."""
+    equations = _equations(jax.make_jaxpr(fn)(*args))
+    return sum(n * getattr(var.aval, "size", 0) for eqn, n in equations for var in eqn.outvars)
+
+
+def multiplications(fn: Callable[..., Any], *args: Any) -> int:
+    """The multiplications in the matrix products and convolutions of `fn`."""
+    count = 0
+    for eqn, repeats in _equations(jax.make_jaxpr(fn)(*args)):
+        if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
+            shape, axes = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
+            summed = axes[0][1] if eqn.primitive.name == "dot_general" else axes.rhs_spec[1:]
+            count += repeats * eqn.outvars[0].aval.size * math.prod(shape[a] for a in summed)
+    return count

@@ -1,0 +1,138 @@
+"""Loading optimiser state that an earlier release saved."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fbls_jax._base import _constants
+from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
+from fbls_jax.transforms._combine import CombineTasksState
+from fbls_jax.transforms._direction import ScaleByMatrixAdamState
+from fbls_jax.transforms._multitask import MultitaskState
+
+
+def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> optax.OptState:
+    """The state for `tx`, from a checkpoint of this release or any earlier one.
+
+    Step counts, moments and the tasks' statistics carry over. An `fbls` run of release 0.1 resumes
+    at a low rate, which the search then raises.
+
+    Args:
+        saved: the optimiser's state, as Orbax or `flax.serialization.msgpack_restore` reads it
+            without a target.
+        tx: the optimiser, built as for the run that saved it.
+        params: the parameters of the same checkpoint.
+
+    Returns:
+        A state like that of `tx.init(params)`.
+    """
+    return _fill(tx.init(params), saved, "")
+
+
+def _fill(fresh: Any, saved: Any, where: str) -> Any:
+    """`fresh` with the values of `saved`, which holds each kind of container as a dict or a list."""
+    if not jax.tree.leaves(fresh):
+        return fresh
+    if isinstance(fresh, jax.Array | np.ndarray):
+        if (
+            isinstance(saved, Mapping | list | tuple)
+            or saved is None
+            or np.shape(saved) != fresh.shape
+        ):
+            raise _mismatch(where, f"is not an array of shape {fresh.shape}")
+        value = jnp.array(saved, fresh.dtype)
+        return (
+            jax.device_put(value, fresh.sharding) if getattr(fresh, "committed", False) else value
+        )
+    entries = _entries(saved, where)
+    if isinstance(fresh, MultitaskState) and "cycle" not in entries:
+        return _multitask_from_1(fresh, entries, where)
+    if isinstance(fresh, CombineTasksState) and "active" not in entries:
+        entries = _weighting_from_1(fresh, entries, where)
+    if isinstance(fresh, ScaleByLatentLinesearchState) and "steps" not in entries:
+        entries = _search_from_1(fresh, entries, where)
+    children, structure = jax.tree.flatten_with_path(fresh, is_leaf=lambda x: x is not fresh)
+    names = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
+    if names == ["value"] and "value" not in entries:  # An NNX variable, saved as its bare value.
+        entries = {"value": saved}
+    if extra := [k for k, v in entries.items() if k not in names and jax.tree.leaves(v)]:
+        raise _mismatch(where, f"has the entries {extra}, which this optimiser has no place for")
+    filled = (
+        _fill(x, entries.get(k), f"{where}/{k}") for k, (_, x) in zip(names, children, strict=True)
+    )
+    return jax.tree.unflatten(structure, filled)
+
+
+def _entries(saved: Any, where: str) -> dict[str, Any]:
+    if hasattr(saved, "_asdict"):
+        saved = saved._asdict()
+    if isinstance(saved, Mapping):
+        return {str(key): value for key, value in saved.items()}
+    if isinstance(saved, list | tuple):
+        return {str(i): value for i, value in enumerate(saved)}
+    raise _mismatch(where, "is missing" if saved is None else "is not a dict or a list")
+
+
+def _mismatch(where: str, fault: str) -> ValueError:
+    return ValueError(
+        f"saved{where} {fault}. Pass the optimiser's state alone, with the optimiser and the "
+        "parameters of the run that saved it."
+    )
+
+
+def _weighting_from_1(
+    fresh: CombineTasksState, saved: dict[str, Any], where: str
+) -> dict[str, Any]:
+    saved = {**saved, "active": fresh.active, "review": fresh.review}
+    if fresh.history is not None:
+        history = _entries(saved.get("history"), f"{where}/history")
+        history.pop("phase", None)
+        turn = np.int32(_constants.GRAM_MEMORY * np.any(history.get("steps")))
+        saved["history"] = {**history, "presence": fresh.history.presence, "turn": turn}
+    return saved
+
+
+def _search_from_1(
+    fresh: ScaleByLatentLinesearchState, saved: dict[str, Any], where: str
+) -> dict[str, Any]:
+    saved = {**saved, "learning_rate": saved.get("step_size"), "steps": fresh.steps}
+    if fresh.memory is not None:
+        memory = _entries(saved.get("memory"), f"{where}/memory")
+        saved["steps"], size = memory.pop("steps_taken"), memory.pop("start") * memory["ceiling"]
+        saved["memory"] = {**memory, "size": size, "radius": fresh.memory.radius}
+    return saved
+
+
+def _multitask_from_1(fresh: MultitaskState, saved: dict[str, Any], where: str) -> MultitaskState:
+    """Version 1's optimisers were chains of a weighting, Adam or a sign flip, and a search."""
+    if not saved.keys() <= {"0", "1", "2"}:
+        raise _mismatch(where, f"has the entries {list(saved)}, and is no optimiser's state")
+    weighting = _fill(fresh.weighting, saved.get("0"), f"{where}/0")
+    search = _fill(fresh.search, saved.get("2"), f"{where}/2")
+    if search.memory is None:
+        return fresh._replace(weighting=weighting, search=search)
+    adam = _entries(saved.get("1"), f"{where}/1")
+    kinds = ScaleByMatrixAdamState | optax.ScaleByAdamState
+
+    def with_moments(state: Any) -> Any:
+        if not isinstance(state, kinds):
+            return state
+        names = "count", "mu", "nu"
+        return state._replace(
+            **{k: _fill(getattr(state, k), adam.get(k), f"{where}/1/{k}") for k in names}
+        )
+
+    optimizer = jax.tree.map(with_moments, fresh.optimizer, is_leaf=lambda x: isinstance(x, kinds))
+    # The ceiling bounded a rate in absolute units, and now bounds one relative to each array.
+    low = search.memory.ceiling * _constants.LARGEST_CUT**2
+    steps = jnp.array(adam["count"], jnp.int32)
+    search = search._replace(
+        steps=steps, memory=search.memory._replace(ceiling=low, size=jnp.copy(low))
+    )
+    return fresh._replace(
+        weighting=weighting, optimizer=optimizer, search=search, cycle=fresh.cycle.at[0].set(steps)
+    )

@@ -1,0 +1,23 @@
+"""A Jacobian with respect to a part of the parameters."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from fbls_jax.jacobian._jacobian import Jacobian
+
+
+def restrict(jacobian: Jacobian, key: str) -> Jacobian:
+    """The Jacobian of `params[key]`, with the other entries of `params` held constant."""
+    params: Any = jacobian.params
+    paths = (path for path, _ in jax.tree.leaves_with_path(params))
+    rows = zip(paths, jacobian.head_rows, strict=True)
+    return dataclasses.replace(
+        jacobian,
+        params=params[key],
+        encode=lambda part: jacobian.encode({**params, key: part}),
+        evaluate=lambda part, *rest: jacobian.evaluate({**params, key: part}, *rest),
+        encoder_vjp=lambda latent: (jacobian.encoder_vjp(latent)[0][key],),
+        head_rows=[row for path, row in rows if path[0].key == key],
+    )

@@ -1,0 +1,152 @@
+"""The direction of `fbls`: Adam, made aware that weights are matrices."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fbls_jax._base import _constants
+from fbls_jax._base._matrices import matrix_shape, on_any_mesh
+from fbls_jax._base._programs import multiplications
+from fbls_jax._base._trees import widen
+from fbls_jax.jacobian._jacobian import Jacobian
+from fbls_jax.transforms._eigenbasis import Sides, init_sides, refresh, rotate, rotate_back
+from fbls_jax.transforms._orthogonal import orthogonalize
+
+_EPS = 1e-32  # Under the root. Far below Adam's usual, as the heads keep their losses' units.
+
+
+class ScaleByMatrixAdamState(NamedTuple):
+    """State of `scale_by_matrix_adam`.
+
+    Attributes:
+        count: the steps so far.
+        mu: the mean gradient, in the eigenbasis where there is one.
+        nu: the mean squared gradient, likewise.
+        floor: the square of a shared gradient so small that it is only rounding.
+        sides: the eigenbases of a small network's matrices, by the position of the leaf.
+    """
+
+    count: jax.Array
+    mu: optax.Updates
+    nu: optax.Updates
+    floor: jax.Array
+    sides: dict[str, Sides]
+
+
+@jax.jit
+def _adam(g: jax.Array, m: jax.Array, v: jax.Array, fast: Any, slow: Any, eps: Any) -> Any:
+    """Nesterov's step, and the new moments."""
+    fast, slow, eps = (jnp.asarray(x, v.real.dtype) for x in (fast, slow, eps))
+    m = m + fast * (g - m)
+    # Not g², which XLA would write to memory to share it with the gradient's norm.
+    v = (slow * g * g.conj()).real + (1 - slow) * v
+    return (m + fast * (g - m)) * jax.lax.rsqrt(v + eps), m, v
+
+
+def _uses_per_weight(jacobian: Jacobian | None, size: int) -> float:
+    """How often the forward pass multiplies by each shared weight: about the rows of the batch."""
+    if jacobian is None:
+        return jnp.inf
+    if jacobian.latent is None:
+        count = multiplications(
+            lambda p: jacobian.evaluate(p, [], jacobian.constants), jacobian.params
+        )
+    else:
+        count = multiplications(lambda p: jacobian.encode(p)[0], jacobian.params)
+    return jacobian.psum(count) / max(size, 1)
+
+
+def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransformationExtraArgs:
+    """Adam with Nesterov momentum, preconditioned across the rows and columns of shared matrices.
+
+    On a small network Adam runs in the eigenbases of each matrix's gradient covariances, which the
+    searching steps refresh. On a large one, Adam's step keeps its singular vectors and gets equal
+    singular values, where the batch is large enough to pay for that. Heads, vectors and long tables
+    get Adam's step as it is. Which arrays are shared is read from the extra argument `jacobian`.
+
+    Args:
+        eigenbasis: by default, true up to 2¹⁸ parameters.
+
+    Returns:
+        A transformation whose state is a `ScaleByMatrixAdamState`. Its updates point uphill, and
+        their entries are of about unit size for a steady gradient.
+
+    References:
+        Vyas et al., "SOAP: Improving and stabilizing Shampoo using Adam", 2024. Jordan et al.,
+        "Muon: An optimizer for hidden layers in neural networks", 2024.
+    """
+
+    def init_fn(params: optax.Params) -> ScaleByMatrixAdamState:
+        params = jax.tree.map(widen, params)
+        small = optax.tree.size(params) <= _constants.LARGEST_ROTATED_NETWORK
+        leaves = jax.tree.leaves(params) if (small if eigenbasis is None else eigenbasis) else []
+        sides = {str(i): sides for i, x in enumerate(leaves) if (sides := init_sides(x))}
+        count, mu, _ = optax.scale_by_adam().init(params)
+        nu = jax.tree.map(lambda x: jnp.zeros_like(x.real), params)
+        return ScaleByMatrixAdamState(count, mu, nu, jnp.zeros((), jnp.float32), sides)
+
+    def update_fn(
+        updates: optax.Updates,
+        state: ScaleByMatrixAdamState,
+        params: optax.Params | None = None,
+        *,
+        jacobian: Jacobian | None = None,
+        search: bool | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, ScaleByMatrixAdamState]:
+        grads, structure = jax.tree.flatten(jax.tree.map(widen, updates))
+        mu, nu, sides = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), dict(state.sides)
+        shared = _shared(updates, jacobian)
+        longest = _constants.ROTATED_MOMENT_MEMORY if sides else _constants.FIRST_MOMENT_MEMORY
+        age = state.count.astype(jnp.float32)
+        fast = 1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, longest)
+        slow = jnp.minimum(1 + age, 10 + _constants.MEMORY_SHARE * age)
+        slow = 1 / jnp.minimum(slow, _constants.SECOND_MOMENT_MEMORY)
+
+        steps = []
+        for i, g in enumerate(grads):
+            own = sides.get(str(i)) if shared[i] else None
+            if own:
+                own, g = on_any_mesh(rotate, own, g, slow, like=(own, g))
+            u, mu[i], nu[i] = _adam(g, mu[i], nu[i], fast, slow, _EPS + shared[i] * state.floor)
+            if own:
+                u, kept = on_any_mesh(rotate_back, own, u, like=u), (own, mu[i], nu[i])
+                sides[str(i)], mu[i], nu[i] = (
+                    kept if search is False else on_any_mesh(refresh, *kept, like=kept)
+                )
+            steps.append(u)
+
+        shapes = {i: sorted(matrix_shape(u.shape)[1:]) for i, u in enumerate(steps) if shared[i]}
+        compact = {
+            i: a for i, (a, b) in shapes.items() if a > 1 and b <= _constants.LONGEST_ASPECT * a
+        }
+        both = _constants.BOTH and jacobian is not None and jacobian.latent is not None
+        if compact and (not sides or both):
+            uses = _uses_per_weight(jacobian, sum(steps[i].size for i in compact))
+            paid = [i for i, side in compact.items() if _constants.USES_PER_SIDE * side <= uses]
+            for i, u in zip(paid, orthogonalize([steps[i] for i in paid]), strict=True):
+                steps[i] = u
+            for i in compact.keys() - set(paid):
+                steps[i] *= min(1, (_constants.PLAIN_SIDE / compact[i]) ** 0.5)
+
+        floor = state.floor
+        if search is not False and shapes:
+            means = jnp.stack([nu[i].mean().astype(floor.dtype) for i in shapes])
+            floor = _constants.NOISE_FLOOR**2 * jnp.median(means)
+        unflatten = functools.partial(jax.tree.unflatten, structure)
+        count = optax.safe_increment(state.count)
+        return unflatten(steps), ScaleByMatrixAdamState(
+            count, unflatten(mu), unflatten(nu), floor, sides
+        )
+
+    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _shared(updates: optax.Updates, jacobian: Jacobian | None) -> list[bool]:
+    """For each leaf, whether the encoder reads it. `optax.masked` may have hidden some leaves."""
+    nodes = jax.tree.leaves(updates, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    flags = [True] * len(nodes) if jacobian is None else jacobian.shared
+    return [f for f, x in zip(flags, nodes, strict=True) if not isinstance(x, optax.MaskedNode)]

@@ -1,0 +1,176 @@
+"""The transformation that owns a whole step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fbls_jax._base._checks import check_count
+from fbls_jax._base._tasks import task_names
+from fbls_jax._base._trees import find_states, keep_if, widen
+from fbls_jax.jacobian._jacobian import LatentUpdate
+from fbls_jax.search._backtracking import SearchStatus
+from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
+from fbls_jax.search._memory import is_due
+from fbls_jax.transforms._combine import CombineTasksState
+from fbls_jax.transforms._inputs import as_jacobian
+from fbls_jax.transforms._rounding import carry_remainders, init_remainders
+from fbls_jax.transforms._skip import undo_unless
+
+
+class MultitaskState(NamedTuple):
+    """State of `multitask`.
+
+    Attributes:
+        weighting: the task weighting's state.
+        optimizer: the optimiser's.
+        search: the search's, or `None`.
+        remainders: what rounding has withheld from each half-precision parameter.
+        cycle: the calls of `update` so far, and `search_every`. They say which steps search.
+        skipped_in_a_row: the steps since the parameters last moved.
+    """
+
+    weighting: CombineTasksState
+    optimizer: optax.OptState
+    search: optax.OptState
+    remainders: dict[str, jax.Array]
+    cycle: jax.Array
+    skipped_in_a_row: jax.Array
+
+
+def multitask(
+    weighting: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation,
+    search: optax.GradientTransformation | None = None,
+    *,
+    search_every: int = 1,
+) -> optax.GradientTransformationExtraArgs:
+    """A task weighting, an ordinary optimiser and a search, as one transformation.
+
+    It is called as `update(jac, state, params)`. A step whose losses or gradients are not finite,
+    or whose gradient is zero, leaves the parameters and the optimiser as they were. The optimiser
+    works in at least float32, and steps too small for half-precision parameters add up.
+
+    `update` takes `task_mask=`, and `search=`, a Python bool that says whether this step searches
+    and does the parts' other periodic work. Left out, one branch in the program decides that.
+
+    Args:
+        weighting: `min_norm` or `combine_tasks`.
+        optimizer: any transformation from a gradient to a step downhill, such as `optax.adam`.
+        search: `scale_by_latent_linesearch`, or `None` to take the optimiser's step as it is.
+        search_every: the steps between searches, after the first 16. It overrides the search's own.
+
+    Returns:
+        A transformation whose state is a `MultitaskState`.
+
+    Examples:
+        >>> from fbls_jax import linearize_losses, min_norm
+        >>> tx, x = multitask(min_norm(2), optax.sgd(0.5)), jnp.array([1.0, 2.0])
+        >>> _, jac = linearize_losses(lambda x: x**2 / 2, x)
+        >>> print(tx.update(jac, tx.init(x), x)[0])
+        [-0.4 -0.2]
+    """
+    check_count("search_every", search_every)
+    weigh, direct = map(optax.with_extra_args_support, (weighting, optimizer))
+    scale = None if search is None else optax.with_extra_args_support(search)
+
+    def init_fn(params: optax.Params) -> MultitaskState:
+        weighted = weigh.init(params)
+        if not isinstance(weighted, CombineTasksState):
+            raise TypeError(
+                f"weighting has a state of type {type(weighted).__name__}: pass fb.min_norm(...) "
+                "or fb.combine_tasks(...), and put every other transformation in `optimizer`."
+            )
+        searched = None if scale is None else scale.init(params)
+        # A monotone search promises the very step that it tested.
+        monotone = any(s.memory is None for s in _searches(searched))
+        return MultitaskState(
+            weighting=weighted,
+            optimizer=direct.init(jax.tree.map(widen, params)),
+            search=searched,
+            remainders={} if monotone else init_remainders(params),
+            cycle=jnp.array([0, search_every], jnp.int32),
+            skipped_in_a_row=jnp.zeros((), jnp.int32),
+        )
+
+    def update_fn(
+        updates: Any,
+        state: MultitaskState,
+        params: optax.Params | None = None,
+        *,
+        search: bool | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, MultitaskState]:
+        _check_inputs(state, params, search)
+        jacobian = as_jacobian(updates)
+        extra_args["jacobian"] = jacobian
+        search = True if search is None and search_every == 1 else search
+
+        def weigh_tasks(searching: bool) -> tuple[Any, Any]:
+            return weigh.update(updates, state.weighting, params, search=searching, **extra_args)
+
+        gradient, weighted = weigh_tasks(bool(search))
+        finite = weighted.nonfinite_count == state.weighting.nonfinite_count
+        taken = finite & (weighted.stationarity > 0)
+        fault = jnp.where(finite, SearchStatus.NO_STEP, SearchStatus.NONFINITE).astype(jnp.int32)
+        names = None if jacobian is None else task_names(jacobian.losses)
+        active = dict(zip(names, weighted.active, strict=True)) if names else weighted.active
+
+        def advance(searching: bool) -> tuple[Any, Any]:
+            wide, wide_params = jax.tree.map(widen, (gradient, params))
+            extra = {**extra_args, "search": searching, "task_mask": active}
+            step, directed = direct.update(wide, state.optimizer, wide_params, **extra)
+            searched = None
+            if scale is not None:
+                step, searched = scale.update(step, state.search, params, **extra)
+            if isinstance(step, LatentUpdate):
+                raise ValueError(
+                    "pull_back=False leaves a LatentUpdate, which only a search with "
+                    'latent_model="identity" can map onto the parameters: pass one as `search`.'
+                )
+            before = state.optimizer, state.search
+            return keep_if(taken, step), undo_unless(taken, fault, (directed, searched), before)
+
+        if search is None:
+            # The gradient is the same either way, so the backward pass stays outside the branch.
+            def searching() -> Any:
+                reviewed = weigh_tasks(True)[1]
+                return advance(True), (reviewed.review, reviewed.weighting_info)
+
+            (step, inner), (review, info) = jax.lax.cond(
+                is_due(state.cycle[0], search_every),
+                searching,
+                lambda: (advance(False), (weighted.review, weighted.weighting_info)),
+            )
+            weighted = weighted._replace(review=review, weighting_info=info)
+        else:
+            step, inner = advance(search)
+
+        step, remainders = carry_remainders(step, state.remainders, params)
+        for searched in _searches(inner[1]):
+            taken &= searched.status == SearchStatus.ACCEPTED
+        cycle = jnp.stack([optax.safe_increment(state.cycle[0]), jnp.int32(search_every)])
+        skipped = jnp.where(taken, 0, optax.safe_increment(state.skipped_in_a_row))
+        return step, MultitaskState(weighted, inner[0], inner[1], remainders, cycle, skipped)
+
+    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _searches(state: optax.OptState) -> list[ScaleByLatentLinesearchState]:
+    return find_states(state, ScaleByLatentLinesearchState)
+
+
+def _check_inputs(state: Any, params: Any, search: Any) -> None:
+    if not isinstance(state, MultitaskState):
+        raise TypeError(
+            f"The state is a {type(state).__name__}, not a MultitaskState. If it comes from a "
+            "checkpoint, pass it through fb.upgrade_state(saved, tx, params)."
+        )
+    if params is None:
+        raise ValueError("params=None: call tx.update(jac, opt_state, params).")
+    if search is not None and not isinstance(search, bool):
+        raise TypeError(
+            f"search={search!r} is not a Python bool. It picks the program to compile: list it in "
+            "jit's static_argnames, or leave it out."
+        )

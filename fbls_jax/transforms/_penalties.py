@@ -1,0 +1,60 @@
+"""Losses that are not balanced, and keep their own coefficients as in a plain sum."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fbls_jax._base import _constants
+from fbls_jax._base._tasks import task_names
+from fbls_jax._base._trees import squared_norm, widen
+from fbls_jax.jacobian._jacobian import Jacobian
+from fbls_jax.weightings._normalization import reciprocal
+
+
+def named_penalties(penalties: Any, num_tasks: int, losses: Any) -> np.ndarray:
+    """The `penalties` argument as a flag for each loss."""
+    flags, names = np.zeros(num_tasks, bool), task_names(losses)
+    if penalties is None:
+        return flags
+    for key in [penalties] if isinstance(penalties, str | numbers.Integral) else penalties:
+        if names is not None and key in names:
+            flags[names.index(key)] = True
+        elif names is None and _is_position(key, num_tasks):
+            flags[key] = True
+        else:
+            choices = f"positions below {num_tasks}" if names is None else f"names among {names}"
+            raise ValueError(f"penalties holds {key!r}, which is not a loss: pass {choices}.")
+    if flags.all():
+        raise ValueError(f"penalties={penalties!r} leaves no task: name only the extra terms.")
+    return flags
+
+
+def _is_position(key: Any, size: int) -> bool:
+    return isinstance(key, int | np.integer) and not isinstance(key, bool) and -size <= key < size
+
+
+def plain_coefficient(coefficients: jax.Array, norms: jax.Array) -> jax.Array:
+    """The one coefficient that would give these gradients the same total length as their own do."""
+    length = (abs(coefficients) * norms).sum()
+    return jnp.where(length > 0, length * reciprocal(norms.sum()), 1)
+
+
+def only_rounding(jacobian: Jacobian, norms: jax.Array) -> jax.Array:
+    """Which losses jump, under a tiny change of the latent, by far more than their gradients allow.
+
+    Such a loss is rounding noise, which normalising would make as loud as a real task.
+    """
+    point = jacobian.params if jacobian.latent is None else jacobian.latent
+    eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(point))
+    change = max(_constants.NOISE_PROBE, eps)
+    moved = jax.tree.map(lambda x: (widen(x) * (1 + change)).astype(x.dtype), point)
+    if jacobian.latent is None:
+        losses, size = jacobian.evaluate(moved, [], jacobian.constants), squared_norm(point)
+    else:
+        losses = jacobian.evaluate(jacobian.params, moved, jacobian.constants)
+        size = jacobian.psum(squared_norm(point))
+    allowed = change * norms * jnp.sqrt(size) + eps * abs(jacobian.values)
+    return (norms > 0) & (abs(losses - jacobian.values) > _constants.SLACK * allowed)
