@@ -1,71 +1,124 @@
-"""Trains whatever is missing under --out, then prints the tables and draws the plot.
+"""Trains whatever is missing under --out, then prints the tables.
 
-Each run is saved as it ends, so the command can be stopped and started again. After changing an
-optimiser, delete its folders, such as runs/quality/fbls*.
+Each run is saved as it ends, so the command can be stopped and started again. A figure whose runs
+or tuning are unfinished is left blank. After changing an optimiser, delete its folders, such as
+runs/quality/fbls*.
 """
 
 import argparse
-import sys
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 
 from benchmarks.markdown import table
-from benchmarks.quality.methods import METHODS
-from benchmarks.quality.plot import plot_rates
-from benchmarks.quality.problems import PROBLEMS, Folders
-from benchmarks.quality.store import Store
-from benchmarks.quality.tables import TABLES, Row
+from benchmarks.quality.methods import load_methods
+from benchmarks.quality.problems import LARGE, SMALL
+from benchmarks.quality.problems.base import Sources
+from benchmarks.quality.store import Entry, Missing, Store
+from benchmarks.quality.tables import TABLES, Columns
+from benchmarks.workers import run_jobs, share_gpu
+
+Row = dict[str, float]
 
 
-def _with_means(rows: dict[str, Row]) -> dict[str, Row]:
-    """Adds geometric means. Columns in brackets are not scores, and get none."""
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        help="holds mnist/, cifar-10/, sentences/, sarcos_test.csv.gz and census-income.test.xz",
+    )
+    add("--fashion", type=Path, help="Fashion-MNIST's IDX files")
+    add("--model", default=Sources.model, help="a BERT model's folder, or its name on the hub")
+    add("--out", type=Path, default=Path("runs/quality"), help="--large uses OUT/large")
+    add("--large", action="store_true", help="the sizes for a GPU")
+    add("--problems", nargs="+", choices=SMALL | LARGE, metavar="NAME", help="in this order")
+    add("--development", action="store_true", help="leave out the held-out problems")
+    add("--tables", nargs="+", choices=TABLES, default=["default", "cost"])
+    add("--seeds", type=int, default=2)
+    add("--subjects", nargs="*", default=["fbls"], help="the methods that the tables judge")
+    add("--methods", nargs="*", help="train only these; with no name, just print the tables")
+    add("--plugins", nargs="+", default=[], help="modules with more methods, in a dict METHODS")
+    add("--workers", type=int, default=1, help="processes, which take turns on a GPU")
+    add("--deadline", type=float, help="seconds after which training is stopped")
+    args = parser.parse_args(argv)
+    suite, methods = LARGE if args.large else SMALL, load_methods(args.plugins)
+    for names, known in ((args.problems, suite), (args.subjects + (args.methods or []), methods)):
+        if unknown := set(names or ()) - set(known):
+            parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(known)}")
+    args.problems = [
+        n for n in args.problems or suite if not (args.development and suite[n].held_out)
+    ]
+    return args
+
+
+def _is_missing(store: Store, entry: Entry) -> bool:
+    with contextlib.suppress(Missing):
+        store.result(entry)
+        return False
+    return True
+
+
+def _train(stores: Sequence[Store], args: argparse.Namespace) -> None:
+    programs: dict[tuple[Store, str, float], list[Entry]] = {}
+    for store in stores:
+        columns = [c for t in args.tables for c in TABLES[t](store.problem, args.subjects).values()]
+        for entry in dict.fromkeys(
+            e for column in columns for e in (column.over, column.entry) if e
+        ):
+            if (args.methods is None or entry.method in args.methods) and _is_missing(store, entry):
+                programs.setdefault((store, entry.method, entry.length), []).append(entry)
+    jobs = {
+        f"{store.name}, {method}, length {length:g}": functools.partial(store.complete, *entries)
+        for (store, method, length), entries in programs.items()
+    }
+    run_jobs(jobs, args.workers, args.deadline)
+
+
+def _row(store: Store, columns: Columns) -> Row:
+    row = {}
+    for title, column in columns.items():
+        with contextlib.suppress(Missing):
+            row[title] = column.read(store)
+    return row
+
+
+def _with_means(rows: Mapping[Store, Row]) -> dict[str, Row]:
+    """Adds geometric means, for the columns of ratios that have no blank."""
+
+    def mean(members: Mapping[Store, Row]) -> Row:
+        logs = np.log(pd.DataFrame(members.values()).filter(regex=r"^[^(]"))
+        return np.exp(logs.mean(skipna=False)).dropna().to_dict()
+
     shown: dict[str, Row] = {}
-    for title, held_out in (("development", False), ("held out", True), ("all", None)):
-        group = {name: row for name, row in rows.items() if PROBLEMS[name].held_out == held_out}
-        members = list((rows if held_out is None else group).values())
-        if members:
-            logs = np.log(pd.DataFrame(members).filter(regex=r"^[^(]"))
-            means = np.exp(logs.mean()).to_dict()
-            shown |= {**group, f"**Mean, {title}**": means}
+    for title, held_out in (("development", False), ("held out", True)):
+        if group := {s: row for s, row in rows.items() if s.problem.held_out == held_out}:
+            shown |= {s.name: row for s, row in group.items()} | {f"**Mean, {title}**": mean(group)}
+    if others := {s: row for s, row in rows.items() if not s.problem.pde}:
+        shown["**Mean, all but the PDEs**"] = mean(others)
     return shown
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data",
-        type=Path,
-        required=True,
-        help="a folder with mnist/, sarcos_test.csv.gz and census-income.test.xz",
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse(argv)
+    share_gpu()
+    out, sources = (
+        args.out / "large" if args.large else args.out,
+        Sources(args.data, args.fashion, args.model),
     )
-    parser.add_argument("--fashion", type=Path, required=True, help="Fashion-MNIST's IDX files")
-    parser.add_argument("--out", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument(
-        "--quick", action="store_true", help="the first table, one seed, no held-out problem"
-    )
-    args = parser.parse_args(namespace=Folders())
-    if args.quick:
-        args.problems = [name for name in args.problems if not PROBLEMS[name].held_out]
-        args.tables = ["default"]
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # Faster for steps this small.
-
-    def open_store(name: str) -> Store:
-        return Store(name, METHODS, args, args.out, seeds=1 if args.quick else 3)
-
+    stores = [
+        Store(name, out, args.seeds, args.large, sources, tuple(args.plugins))
+        for name in args.problems
+    ]
+    _train(stores, args)
     for title in args.tables:
-        rows = {}
-        for name in args.problems:
-            print(f"{title}: {name}", file=sys.stderr, flush=True)
-            rows[name] = TABLES[title](open_store(name))
-            jax.clear_caches()
-        print(f"## {title}\n\n{table('Problem', _with_means(rows))}\n", flush=True)
-    if {"default", "sweep"} <= set(args.tables):
-        plot_rates(list(map(open_store, args.problems)), args.out / "rates.png")
+        rows = {s: row for s in stores if (row := _row(s, TABLES[title](s.problem, args.subjects)))}
+        print(f"## {title}\n\n{TABLES[title].__doc__}\n\n{table('Problem', _with_means(rows))}\n")
 
 
 if __name__ == "__main__":

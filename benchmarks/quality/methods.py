@@ -1,68 +1,109 @@
 """The optimisers under comparison."""
 
-import functools
-from typing import Any
-from unittest import mock
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import optax
 
 import fbls_jax as fb
-from benchmarks.quality.train import Method
-from fbls_jax import _aliases
+from benchmarks.muon import muon
+from benchmarks.quality.problems.base import Problem
+from benchmarks.quality.soap import scale_by_soap
 
 
-def _cosine(steps: int) -> optax.Schedule:
-    return optax.cosine_decay_schedule(1.0, steps)
+class Setting(NamedTuple):
+    """What an optimiser is built from. `rate` and `b2` are traced, and `params` may be shapes."""
+
+    problem: Problem
+    params: Any
+    num_tasks: int
+    steps: int
+    decay: bool
+    rate: Any
+    b2: Any
+
+    def cosine(self) -> optax.Schedule | float:
+        """From 1 to 0, or just 1 where no decay is allowed."""
+        return optax.cosine_decay_schedule(1.0, self.steps) if self.decay else 1.0
+
+    def schedule(self) -> optax.Schedule:
+        """A warm-up to `rate` over 5% of the run, then cosine decay where it is allowed."""
+        shape = optax.warmup_cosine_decay_schedule(
+            0, 1, max(self.steps // 20, 1), self.steps, end_value=0.0 if self.decay else 1.0
+        )
+        return lambda step: self.rate * shape(step)
 
 
-def _warm_cosine(steps: int) -> optax.Schedule:
-    return optax.warmup_cosine_decay_schedule(0, 1, steps // 20, steps)
+class Method(NamedTuple):
+    """An optimiser, and how it is run.
+
+    Attributes:
+      build: makes the transformation.
+      summed: it is given the gradient of the summed loss, which on a PDE is balanced first.
+      start: gives the rate where its tuning starts. An untuned method has none.
+      has_b2: its β₂ is tuned too.
+      periods: the steps between balancings that it is tuned over. Too few can drive a PDE's
+        solution to zero.
+      decay: whether it may follow a decaying schedule.
+    """
+
+    build: Callable[[Setting], optax.GradientTransformation]
+    summed: bool = False
+    start: Callable[[Problem], float] | None = None
+    has_b2: bool = False
+    periods: tuple[int, ...] = (25,)
+    decay: bool = True
 
 
-def _adam(tasks: int, steps: int, rate: Any) -> optax.GradientTransformation:
-    return optax.adam(lambda step: rate * _warm_cosine(steps)(step))
+def _adam(s: Setting) -> optax.GradientTransformation:
+    return optax.adamw(s.schedule(), b2=s.b2, weight_decay=s.problem.weight_decay)
 
 
-def _searched(normalization: Any, tasks: int, steps: int, rate: Any) -> Any:
-    return optax.chain(
-        fb.min_norm(tasks, normalization=normalization),
-        _adam(tasks, steps, rate),
-        fb.scale_by_latent_linesearch(tasks),
+def _muon(s: Setting) -> optax.GradientTransformation:
+    decay = s.problem.weight_decay
+    return muon(s.schedule(), s.params, adam_b2=s.b2, weight_decay=decay, adam_weight_decay=decay)
+
+
+def _soap(s: Setting) -> optax.GradientTransformation:
+    return optax.chain(scale_by_soap(b2=s.b2), optax.scale_by_learning_rate(s.schedule()))
+
+
+def _rival(build: Callable[[Setting], Any], which_rate: int, has_b2: bool = True) -> Method:
+    return Method(
+        lambda s: optax.chain(optax.clip_by_global_norm(1.0), build(s)),
+        summed=True,
+        start=lambda problem: problem.rates[which_rate],
+        has_b2=has_b2,
     )
 
 
-def _fbls(tasks: int, steps: int, rate: Any) -> optax.GradientTransformation:
-    return fb.fbls(tasks, _cosine(steps))
+def _fbls(s: Setting, **options: Any) -> optax.GradientTransformation:
+    schedule = [s.cosine()] if s.decay else []
+    return fb.fbls(s.num_tasks, *schedule, **options)
 
 
-# Each ablation is `fbls` itself with one element replaced, so it cannot drift from the default.
-def _without_search(tasks: int, steps: int, rate: Any) -> optax.GradientTransformation:
-    element = optax.stateless(lambda lazy, _: optax.tree.scale(rate, lazy.compute()))
-    with mock.patch.object(_aliases, "scale_by_latent_linesearch", return_value=element):
-        return _fbls(tasks, steps, rate)
-
-
-def _reweighted(weighting: Any, normalization: Any, tasks: int, steps: int, rate: Any) -> Any:
-    element = fb.combine_tasks(tasks, weighting, normalization=normalization)
-    with mock.patch.object(_aliases, "running_min_norm", return_value=element):
-        return _fbls(tasks, steps, rate)
-
-
-METHODS = {
-    "adam": Method(_adam, summed=True),
-    "prodigy": Method(
-        lambda _, steps, rate: optax.contrib.prodigy(_warm_cosine(steps), safeguard_warmup=True),
-        summed=True,
-    ),
-    "prodigy_no_warmup": Method(lambda _, steps, rate: optax.contrib.prodigy(_cosine(steps)), True),
-    "mgda_ub": Method(lambda n, steps, rate: optax.chain(fb.min_norm(n), _adam(n, steps, rate))),
-    "fbls_sgd": Method(lambda n, _, rate: fb.fbls_sgd(n, rate)),
-    "classical": Method(lambda n, _, rate: fb.mgda_backtracking(n, rate)),
-    "fbls": Method(_fbls),
-    "fbls_no_schedule": Method(lambda n, *_: fb.fbls(n)),
-    "fbls_no_search": Method(_without_search),
-    "fbls_no_min_norm": Method(functools.partial(_reweighted, fb.weightings.fixed, "running")),
-    "fbls_no_normalization": Method(functools.partial(_reweighted, fb.frank_wolfe, "none")),
-    "search": Method(functools.partial(_searched, "none")),
-    "search_normalized": Method(functools.partial(_searched, "running")),
+RIVALS = {
+    "adam": _rival(_adam, 0)._replace(periods=(25, 100, 400)),
+    "muon": _rival(_muon, 1, has_b2=False),
+    "soap": _rival(_soap, 1),
 }
+
+PUBLISHED = {
+    "mgda_ub": Method(
+        lambda s: optax.chain(fb.min_norm(s.num_tasks), _adam(s)), start=lambda p: p.rates[0]
+    ),
+    "fbls_sgd": Method(lambda s: fb.fbls_sgd(s.num_tasks, s.rate), start=lambda _: 0.1),
+    "classical": Method(lambda s: fb.mgda_backtracking(s.num_tasks, s.rate), start=lambda _: 0.1),
+}
+
+# `fbls` with one part taken away or replaced.
+ABLATIONS: dict[str, Method] = {}
+
+
+def load_methods(plugins: Sequence[str] = ()) -> dict[str, Method]:
+    """Every method, with the `METHODS` of the modules `plugins`, and a `_no_schedule` of each."""
+    methods = {**RIVALS, "fbls": Method(_fbls), **ABLATIONS, **PUBLISHED}
+    for plugin in plugins:
+        methods |= importlib.import_module(plugin).METHODS
+    return methods | {f"{name}_no_schedule": m._replace(decay=False) for name, m in methods.items()}

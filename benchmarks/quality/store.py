@@ -1,67 +1,166 @@
-"""Results kept on disk as they finish, and the choice of a rate from them."""
+"""Results kept on disk as they finish, and the choice of a rival's settings from them."""
 
+import contextlib
+import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from benchmarks.quality.problems import PROBLEMS, Folders
-from benchmarks.quality.train import Method, Run, Trainer
+from benchmarks.quality.methods import Method, load_methods
+from benchmarks.quality.problems import LARGE, SMALL
+from benchmarks.quality.problems.base import Problem, Setup, Sources
+from benchmarks.quality.steps import Run
+from benchmarks.quality.train import Trainer
+from benchmarks.workers import device_lock, log
+
+_FURTHEST = 9  # Rates that a search may add to its first three.
+
+
+class Entry(NamedTuple):
+    """A method under one set of conditions. `length` multiplies the problem's steps."""
+
+    method: str
+    length: float = 1.0
+    loss_scale: float = 1.0
+    latent_scale: float = 1.0
+
+
+class Result(NamedTuple):
+    """Geometric means over the seeds. The scores of a run that diverged are infinite."""
+
+    scores: np.ndarray
+    seconds: float
+    state_bytes: int
+    rate: float
+    b2: float
+
+    @property
+    def score(self) -> float:
+        """The geometric mean of the test scores."""
+        return float(np.exp(np.log(self.scores).mean()))
+
+
+class Missing(Exception):
+    """A run is not on disk."""
 
 
 def rate_at(index: int) -> float:
-    """A grid with two rates a decade: ..., 0.001, 0.00316, 0.01, ..."""
-    return float(f"{10 ** (index / 2):.3g}")
+    """A grid with three rates a decade: ..., 0.001, 0.0022, 0.0046, 0.01, ..."""
+    return float(f"{10 ** (index / 3):.2g}")
 
 
+def _index_of(rate: float) -> int:
+    return round(3 * math.log10(rate))
+
+
+def _log_scores(record: Mapping[str, Any], split: str) -> np.ndarray:
+    scores = np.array(record[split])
+    return np.log(scores) if np.isfinite(scores).all() else np.full_like(scores, np.inf)
+
+
+@functools.lru_cache(maxsize=1)
+def _load(problem: Problem, sources: Sources) -> Setup:
+    return problem.load(sources)
+
+
+@dataclasses.dataclass(frozen=True)
 class Store:
-    """The runs of one problem. Each is a file under `out/method/`; missing ones are trained."""
+    """The runs of one problem. Each is a file under `out/method/`."""
 
-    def __init__(
-        self, name: str, methods: Mapping[str, Method], folders: Folders, out: Path, seeds: int
-    ) -> None:
-        self.name, self.methods, self.folders, self.out = name, methods, folders, out
-        self.seeds = range(seeds)
+    name: str
+    out: Path
+    seeds: int = 1
+    large: bool = False
+    sources: Sources = dataclasses.field(default_factory=Sources)
+    plugins: tuple[str, ...] = ()
 
-    @functools.cached_property
-    def _trainer(self) -> Trainer:
-        return Trainer(PROBLEMS[self.name], self.folders)
+    @property
+    def problem(self) -> Problem:
+        return (LARGE if self.large else SMALL)[self.name]
 
-    def log_losses(self, method: str, run: Run, split: str = "test") -> np.ndarray:
-        """The log of each task's final loss; infinite if the run diverged or collapsed."""
-        path = self.out / method / f"{self.name},{','.join(f'{x:g}' for x in run)}.json"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(".partial")
-            partial.write_text(json.dumps(self._trainer(self.methods[method], run)))
-            partial.replace(path)
-        losses = np.array(json.loads(path.read_text())[split])
-        # u ≡ 0 solves a PDE and its edges exactly, and would win any geometric mean.
-        sound = np.isfinite(losses).all() and losses.min() > 1e-5 * losses.max()
-        return np.log(losses) if sound else np.full_like(losses, np.inf)
+    def _method(self, entry: Entry) -> Method:
+        return load_methods(self.plugins)[entry.method]
 
-    def task_losses(self, method: str, **settings: Any) -> np.ndarray:
-        """Each task's test loss, as a geometric mean over seeds."""
-        return np.exp(np.mean([self.log_losses(method, Run(s, **settings)) for s in self.seeds], 0))
+    def _path(self, entry: Entry, run: Run) -> Path:
+        settings = ",".join(f"{x:g}" for x in (entry.length, *run))
+        return self.out / entry.method / f"{self.name},{settings}.json"
 
-    def loss(self, method: str, **settings: Any) -> float:
-        """The test loss, as a geometric mean over tasks and seeds."""
-        return float(np.exp(np.log(self.task_losses(method, **settings)).mean()))
+    def _read(self, entry: Entry, run: Run) -> dict[str, Any]:
+        try:
+            return json.loads(self._path(entry, run).read_text())
+        except FileNotFoundError:
+            raise Missing(self._path(entry, run)) from None
 
-    def tune(self, method: str, grid: Sequence[int], seeds: Sequence[int], **settings: Any) -> int:
-        """The `rate_at` index with the best validation loss. Widens the grid past a best edge."""
+    def result(self, entry: Entry) -> Result:
+        """The entry's figures at its tuned settings. Raises `Missing` if any run is absent."""
+        return self._tuned(entry, self._read)
 
-        def validation(index: int) -> float:
-            runs = [Run(seed, rate_at(index), **settings) for seed in seeds]
-            return sum(self.log_losses(method, run, "validation").mean() for run in runs)
+    def complete(self, *entries: Entry) -> None:
+        """Trains whatever `entries` lack. They share a method and a length, and so a program."""
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # Faster for small steps.
 
-        grid, stride = list(grid), grid[1] - grid[0]
-        for _ in range(4):
-            best = min(grid, key=validation)
-            if best not in (grid[0], grid[-1]):
-                break
-            grid = sorted([*grid, best + (stride if best == grid[-1] else -stride)])
-        return min(grid, key=validation)
+        @functools.cache
+        def trainer() -> Trainer:
+            steps = round(self.problem.steps * entries[0].length)
+            setup = _load(self.problem, self.sources)
+            made = Trainer(self.problem, setup, self._method(entries[0]), steps)
+            made.compile()
+            return made
+
+        def read_or_train(entry: Entry, run: Run) -> dict[str, Any]:
+            if not (path := self._path(entry, run)).exists():
+                train, shared = trainer(), jax.default_backend() != "cpu"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with device_lock(self.out) if shared else contextlib.nullcontext():
+                    record = train(run)
+                path.with_suffix(".partial").write_text(json.dumps(record))
+                path.with_suffix(".partial").replace(path)
+                score = np.exp(_log_scores(record, "test").mean())
+                log(f"{entry.method} {path.stem}: {score:.4g} in {record['seconds']:.1f} s")
+            return self._read(entry, run)
+
+        for entry in entries:
+            self._tuned(entry, read_or_train)
+        jax.clear_caches()
+
+    def _tuned(self, entry: Entry, fetch: Callable[[Entry, Run], dict[str, Any]]) -> Result:
+        """Tunes on validation data: a PDE's balancing, then the rate, and then β₂."""
+        method = self._method(entry)
+        run = Run(loss_scale=entry.loss_scale, latent_scale=entry.latent_scale)
+
+        def records(**change: Any) -> list[dict[str, Any]]:
+            return [fetch(entry, run._replace(seed=seed, **change)) for seed in range(self.seeds)]
+
+        def loss(**change: Any) -> float:
+            return sum(_log_scores(record, "validation").mean() for record in records(**change))
+
+        if method.start:
+            run = run._replace(rate=rate_at(_index_of(method.start(self.problem))))
+        if method.summed and self.problem.pde:
+            run = run._replace(period=min(method.periods, key=lambda period: loss(period=period)))
+        if method.start:
+            run = run._replace(rate=_walk(lambda rate: loss(rate=rate), run.rate))
+        if method.has_b2 and not self.large:
+            run = run._replace(b2=min((0.99, 0.999), key=lambda b2: loss(b2=b2)))
+        best = records()
+        scores = np.exp(np.mean([_log_scores(record, "test") for record in best], axis=0))
+        seconds = float(np.exp(np.log([record["seconds"] for record in best]).mean()))
+        return Result(scores, seconds, best[0]["state_bytes"], run.rate, run.b2)
+
+
+def _walk(loss: Callable[[float], float], start: float) -> float:
+    """The best rate of the grid near `start`. Ties, as when all diverge, go to the lower."""
+    centre = _index_of(start)
+    losses = {index: loss(rate_at(index)) for index in (centre, centre - 1, centre + 1)}
+    for _ in range(_FURTHEST):
+        best = min(sorted(losses), key=losses.__getitem__)
+        if not (unseen := {best - 1, best + 1} - set(losses)):
+            break
+        losses |= {index: loss(rate_at(index)) for index in unseen}
+    return rate_at(min(sorted(losses), key=losses.__getitem__))

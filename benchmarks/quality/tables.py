@@ -1,112 +1,101 @@
-"""Each table's columns: what is run for a problem, and how it is scored."""
+"""Each table's columns for a problem. A title in brackets marks a figure that is not a ratio."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from benchmarks.quality.methods import ABLATIONS, PUBLISHED
+from benchmarks.quality.problems.base import Problem
+from benchmarks.quality.store import Entry, Store
 
-from benchmarks.quality.problems import PROBLEMS
-from benchmarks.quality.store import Store, rate_at
-from benchmarks.quality.train import Run
-
-Row = dict[str, float]
+ADAM = Entry("adam")
 
 
-def adam_index(store: Store) -> int:
-    """Where on the grid of rates Adam does best."""
-    return store.tune("adam", range(-7, -1), store.seeds)
+class Column(NamedTuple):
+    """A field of one entry's `Result`, over the same of another's. `worst` is the worst task's."""
+
+    entry: Entry
+    over: Entry | None = ADAM
+    figure: str = "score"
+
+    def read(self, store: Store) -> float:
+        if self.over is None:
+            return getattr(store.result(self.entry), self.figure)
+        top, bottom = store.result(self.entry), store.result(self.over)
+        if self.figure == "worst":
+            return (top.scores / bottom.scores).max()
+        return getattr(top, self.figure) / getattr(bottom, self.figure)
 
 
-def score(store: Store, method: str, **settings: Any) -> float:
-    """A method's test loss over tuned Adam's."""
-    return store.loss(method, **settings) / store.loss("adam", rate=rate_at(adam_index(store)))
+Columns = dict[str, Column]
 
 
-def _tuned(store: Store, method: str, grid: range) -> float:
-    return score(store, method, rate=rate_at(store.tune(method, grid, seeds=[0])))
+def default(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """Test scores over tuned Adam's."""
+    rival = Entry("soap" if problem.pde else "muon")
+    columns = {
+        "(Adam's rate)": Column(ADAM, None, "rate"),
+        "(Adam's score)": Column(ADAM, None),
+        "Muon or SOAP": Column(rival),
+    }
+    for name in subjects:
+        columns[f"`{name}`"] = Column(Entry(name))
+        columns[f"`{name}`, worst task"] = Column(Entry(name), figure="worst")
+        columns[f"`{name}`, half the steps"] = Column(Entry(name, 0.5))
+    return columns
 
 
-def _prodigy(store: Store) -> float:
-    def validation(method: str) -> float:
-        return sum(store.log_losses(method, Run(seed), "validation").sum() for seed in store.seeds)
+def cost(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """Wall time, without compilation, and the state's bytes, over Adam's."""
+    rival = Entry("soap" if problem.pde else "muon")
+    columns = {
+        "(Adam's seconds)": Column(ADAM, None, "seconds"),
+        "Muon or SOAP, time": Column(rival, figure="seconds"),
+    }
+    for name in subjects:
+        columns[f"`{name}`, time"] = Column(Entry(name), figure="seconds")
+        columns[f"`{name}`, time of half the steps"] = Column(Entry(name, 0.5), figure="seconds")
+        columns[f"`{name}`, state"] = Column(Entry(name), figure="state_bytes")
+    return columns
 
-    return score(store, min(("prodigy", "prodigy_no_warmup"), key=validation))
+
+def no_schedule(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """With no decay, over Adam tuned with none."""
+    suffix = "_no_schedule" if problem.decay else ""
+    adam = Entry(f"adam{suffix}")
+    columns = {f"`{name}`": Column(Entry(name + suffix), adam) for name in subjects}
+    return {"(Adam's score)": Column(adam, None), **columns}
 
 
-def default(store: Store) -> Row:
-    """`fbls` beside the untuned rivals."""
-    rate = rate_at(adam_index(store))
-    tasks = store.task_losses("fbls") / store.task_losses("adam", rate=rate)
+def longer(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """Ten times the steps, over Adam tuned for as many."""
+    adam = Entry("adam", 10)
+    columns = {f"`{name}`": Column(Entry(name, 10), adam) for name in subjects}
+    return {"(Adam's score)": Column(adam, None), **columns} if problem.long else {}
+
+
+def units(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """With one loss or the latent in other units, over the same method as it is."""
+    changes = {f"a loss ×{x:g}": Entry("", loss_scale=x) for x in (1e-4, 1e4)}
+    if not problem.pde:
+        changes |= {f"latent ×{x:g}": Entry("", latent_scale=x) for x in (0.01, 100)}
     return {
-        "(Tuned rate)": rate,
-        "(Tuned Adam's loss)": store.loss("adam", rate=rate),
-        "(`fbls`'s loss)": store.loss("fbls"),
-        "`fbls`": score(store, "fbls"),
-        "Its worst task": tasks.max(),
-        "Prodigy": _prodigy(store),
-        "Adam at 1e-3": score(store, "adam", rate=1e-3),
+        f"`{name}`, {title}": Column(entry._replace(method=name), Entry(name))
+        for name in subjects
+        for title, entry in changes.items()
     }
 
 
-def rivals(store: Store) -> Row:
-    """The multi-task methods that need tuning."""
-    index = adam_index(store)
-    return {
-        "MGDA-UB with Adam": _tuned(store, "mgda_ub", range(index - 2, index + 2)),
-        "`fbls_sgd`": _tuned(store, "fbls_sgd", range(-4, 1, 2)),
-        "Classical backtracking": _tuned(store, "classical", range(-4, 1, 2)),
-    }
+def ablation(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """With one part taken away or replaced, over tuned Adam."""
+    return {f"`{name}`": Column(Entry(name)) for name in (*subjects, *ABLATIONS)}
 
 
-def ablation(store: Store) -> Row:
-    """`fbls` with one thing taken away."""
-    return {
-        "No search, rate 0.1": score(store, "fbls_no_search", rate=0.1),
-        "No search, rate 0.01": score(store, "fbls_no_search", rate=0.01),
-        "No min-norm": score(store, "fbls_no_min_norm"),
-        "No normalisation": score(store, "fbls_no_normalization"),
-        "No schedule": score(store, "fbls_no_schedule"),
-        "Half the steps": score(store, "fbls", length=0.5),
-    }
+def published(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """The published multi-task methods, tuned, over tuned Adam."""
+    return {f"`{name}`": Column(Entry(name)) for name in PUBLISHED}
 
 
-def units(store: Store) -> Row:
-    """`fbls` in other units, over `fbls` as it is, on the first seed.
-
-    Beside it is Adam, tuned anew for each scale of the latent, over the same loss.
-    """
-    seeds = [store.log_losses("fbls", Run(seed)).mean() for seed in store.seeds]
-
-    def change(method: str = "fbls", **settings: Any) -> float:
-        return np.exp(store.log_losses(method, Run(0, **settings)).mean() - seeds[0])
-
-    def retuned(scale: float) -> float:
-        index = adam_index(store)
-        index = store.tune("adam", range(index - 1, index + 2), [0], latent_scale=scale)
-        return change("adam", rate=rate_at(index), latent_scale=scale)
-
-    latent_scales = (0.01, 100.0) if PROBLEMS[store.name].losses else ()
-    return {
-        "Worst seed over best": np.exp(np.ptp(seeds)),
-        **{f"A loss ×{x:g}": change(loss_scale=x) for x in (1e-4, 1e4)},
-        **{f"Latent ×{x:g}": change(latent_scale=x) for x in latent_scales},
-        **{f"Tuned Adam, latent ×{x:g}": retuned(x) for x in latent_scales},
-    }
-
-
-SWEEP = {"adam": "Adam", "search": "Search", "search_normalized": "Normalised search"}
-
-
-def sweep(store: Store) -> Row:
-    """Rates at and above the tuned one."""
-    index = adam_index(store)
-    return {
-        f"{label} ×{10**power}": score(store, method, rate=rate_at(index + 2 * power))
-        for method, label in SWEEP.items()
-        for power in ((0, 1, 2) if method == "search_normalized" else (2,))
-    }
-
-
-TABLES: dict[str, Callable[[Store], Row]] = {
-    table.__name__: table for table in (default, rivals, ablation, units, sweep)
+TABLES: dict[str, Callable[[Problem, Sequence[str]], Columns]] = {
+    table.__name__: table
+    for table in (default, cost, no_schedule, longer, units, ablation, published)
 }

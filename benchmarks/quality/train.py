@@ -1,107 +1,104 @@
-"""One training run of one problem."""
+"""Training runs of one method on one problem."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-import fbls_jax as fb
-from benchmarks.quality.problems import Folders, Problem
+from benchmarks.quality import steps as step_fns
+from benchmarks.quality.methods import Method, Setting
+from benchmarks.quality.problems.base import Problem, Setup
+from benchmarks.quality.steps import Run
 
-
-class Method(NamedTuple):
-    """`build(num_tasks, steps, rate)` makes the optimiser. A summed method gets plain gradients."""
-
-    build: Callable[[int, int, Any], optax.GradientTransformation]
-    summed: bool = False
-
-
-class Run(NamedTuple):
-    """What varies between the runs of a method. Results are reported in the original units."""
-
-    seed: int = 0
-    rate: float = 1.0
-    loss_scale: float = 1.0  # Of one task, which the seed picks.
-    latent_scale: float = 1.0
-    length: float = 1.0
+_CURVE_POINTS = 20
+_CURVE_STEPS = 8  # That each point of the curve averages.
+_WARM_UP = 66  # Steps by which a searching optimiser has used each of its programs.
 
 
 class Trainer:
-    """Trains a problem, compiling once for each method."""
+    """One set of programs, which trains with any seed, rate and units."""
 
-    def __init__(self, problem: Problem, folders: Folders) -> None:
-        self.problem = problem
-        train, rest = problem.load(folders)
-        half = min(len(rest) // 2, 5000)
-        self.train, self.validation, self.test = jax.device_put(
-            [(train.inputs, train.targets), *map(rest.take, np.arange(2 * half).reshape(2, -1))]
+    def __init__(self, problem: Problem, setup: Setup, method: Method, steps: int) -> None:
+        self.setup, self.steps, self.balanced = setup, steps, problem.pde and method.summed
+        self.data, self.splits = jax.device_put(
+            (setup.data, {"validation": setup.validation, "test": setup.test})
         )
-        self.init = jax.jit(problem.model.init)
-        self.evaluate = jax.jit(self._evaluate)
-        self.step = jax.jit(self._step, static_argnums=(0, 1), donate_argnums=2)
+        shapes, _ = jax.eval_shape(setup.init, self.data, jax.random.key(0))
+        decay = problem.decay and method.decay
 
-    def _encode(self, variables: Any, x: jax.Array, run: Run, **kwargs: Any) -> Any:
-        if self.problem.losses is None:
-            return x, {}
-        z, stats = self.problem.model.apply(variables, x, method="encode", **kwargs)
-        return z * run.latent_scale, stats
+        def build(run: Run) -> optax.GradientTransformation:
+            return method.build(
+                Setting(problem, shapes, setup.num_tasks, steps, decay, run.rate, run.b2)
+            )
 
-    def _losses(self, params: Any, z: jax.Array, y: jax.Array) -> jax.Array:
-        model, losses = self.problem.model, self.problem.losses
-        if losses is None:
-            return jnp.stack(list(model.apply({"params": params}, z).values()))
-        return losses(model.apply({"params": params}, z, method="heads"), y)
+        def init(data: Any, run: Run) -> Any:
+            init_key, key = jax.random.split(jax.random.key(run.seed))
+            params, variables = setup.init(data, init_key)
+            if self.balanced:
+                variables = {**variables, "weights": jnp.ones(setup.num_tasks)}
+            # Donated arrays may not share a buffer, with each other or with the data.
+            trained = jax.tree.map(jnp.copy, (params, build(run).init(params)))
+            return *trained, variables, (jax.random.key_data(key), jnp.int32(0))
 
-    def _evaluate(self, variables: Any, run: Run, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self._losses(variables["params"], self._encode(variables, x, run, mutable=[])[0], y)
+        def draw(data: Any, params: Any, stream: Any) -> Any:
+            key = jax.random.fold_in(jax.random.wrap_key_data(stream[0]), stream[1])
+            return setup.draw(data, params, key, stream[1] / steps), (stream[0], stream[1] + 1)
 
-    def _step(self, method: Method, steps: int, carry: Any, run: Run, data: Any, order: Any) -> Any:
-        params, stats, opt_state, count = carry
-        num_tasks = self.problem.num_tasks
-        tx = optax.with_extra_args_support(method.build(num_tasks, steps, run.rate))
-        x, y = (array[order[count]] for array in data)
-        rngs = {"dropout": jax.random.fold_in(jax.random.key(run.seed), count)}
-        units = jnp.where(jnp.arange(num_tasks) == run.seed % num_tasks, run.loss_scale, 1)
+        def scores(params: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
+            z, _ = step_fns.encode(setup, params, variables, batch, run, train=False)
+            return setup.scores(params, z, batch)
 
-        def encode(p: Any) -> Any:
-            return self._encode({"params": p, **stats}, x, run, mutable="batch_stats", rngs=rngs)
+        self.init, self.draw, self.scores = map(jax.jit, (init, draw, scores))
+        make_step = step_fns.summed_step if method.summed else step_fns.multi_task_step
+        self.step = make_step(setup, build)
+        self._warm_up = min(steps, 2 if method.summed else _WARM_UP)
 
-        def heads(p: Any, z: jax.Array) -> jax.Array:
-            return units * self._losses(p, z, y)
+    def compile(self) -> None:
+        """Runs a few steps, so that no later run's time includes a compilation."""
+        self._train(Run(rate=1e-4, period=1), self._warm_up, batches=1)
 
-        def total(p: Any) -> Any:
-            z, new_stats = encode(p)
-            return heads(p, z).sum(), new_stats
+    def __call__(self, run: Run) -> dict[str, Any]:
+        """Returns the scores, each task's training loss along the way, the time and the memory."""
+        return self._train(run, self.steps)
 
-        if method.summed:
-            grads, new_stats = jax.grad(total, has_aux=True)(params)
-        elif self.problem.losses is None:
-            (_, grads), new_stats = fb.linearize_losses(functools.partial(heads, z=x), params), {}
-        else:
-            _, grads, new_stats = fb.linearize(encode, heads, params, has_aux="encoder")
-        updates, opt_state = tx.update(grads, opt_state, params, jacobian=grads)
-        return optax.apply_updates(params, updates), new_stats, opt_state, count + 1
-
-    def __call__(self, method: Method, run: Run) -> dict[str, list[float]]:
-        """Returns each task's final validation and test loss."""
-        problem, size = self.problem, len(self.train[0])
-        steps = round(problem.steps * run.length)
-        rng = np.random.default_rng(run.seed)
-        epochs = [rng.permutation(size) for _ in range(steps * problem.batch // size + 1)]
-        order = np.concatenate(epochs)[: steps * problem.batch].reshape(steps, -1)
-        stats = self.init(jax.random.key(run.seed), self.train[0][:1])
-        params = stats.pop("params")
-        opt_state = method.build(problem.num_tasks, steps, run.rate).init(params)
-        carry = jax.tree.map(jnp.copy, (params, stats, opt_state, jnp.int32(0)))
-        run, order = jax.device_put((run, order))
-        for _ in range(steps):
-            carry = self.step(method, steps, carry, run, self.train, order)
-        variables = {"params": carry[0], **carry[1]}
+    def _train(self, run: Run, steps: int, batches: int | None = None) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            if self.setup.precision:
+                stack.enter_context(jax.default_matmul_precision(self.setup.precision))
+            period, run = (
+                run.period,
+                jax.device_put(jax.tree.map(float, run)._replace(seed=run.seed)),
+            )
+            params, opt_state, variables, stream = jax.block_until_ready(self.init(self.data, run))
+            stride, kept = max(steps // _CURVE_POINTS, 1), []
+            start = time.perf_counter()
+            for index in range(steps):
+                batch, stream = self.draw(self.data, params, stream)
+                if self.balanced and index % period == 0:
+                    variables["weights"] = step_fns.balance(
+                        self.setup, params, variables, batch, run
+                    )
+                params, opt_state, losses, changed = self.step(
+                    params, opt_state, variables, batch, run
+                )
+                variables = {**variables, **changed}
+                if (steps - 1 - index) % stride < _CURVE_STEPS:
+                    kept.append((index + 1 + (steps - 1 - index) % stride, losses))
+            jax.block_until_ready(params)
+            seconds = time.perf_counter() - start
+            scores = {
+                name: np.mean([self.scores(params, variables, b, run) for b in split[:batches]], 0)
+                for name, split in self.splits.items()
+            }
+        ends, history = map(np.array, zip(*jax.device_get(kept), strict=True))
         return {
-            "validation": self.evaluate(variables, run, *self.validation).tolist(),
-            "test": self.evaluate(variables, run, *self.test).tolist(),
+            **{name: values.tolist() for name, values in scores.items()},
+            "curve": {int(end): history[ends == end].mean(0).tolist() for end in np.unique(ends)},
+            "seconds": seconds,
+            "state_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(opt_state)),
+            "device": jax.devices()[0].device_kind,
         }

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.quality.problems import Net
 from examples.networks.lenet import LeNet
 from examples.networks.mlp import MLP
 from examples.networks.pinn import PINN
 from examples.networks.pspnet import PSPNet
 from examples.networks.resnet import ResNet18
+from examples.networks.towers import Net
 from examples.networks.transformer import Transformer
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels

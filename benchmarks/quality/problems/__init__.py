@@ -1,0 +1,252 @@
+"""The problems, roughly from the cheapest: `SMALL` for two cores, and `LARGE` for a GPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.quality.problems import datasets
+from benchmarks.quality.problems.base import Problem, Sources
+from benchmarks.quality.problems.images import Cifar
+from benchmarks.quality.problems.language import Bytes
+from benchmarks.quality.problems.physics import Physics
+from benchmarks.quality.problems.pretrained import Sentences
+from benchmarks.quality.problems.reinforcement import QLearning
+from benchmarks.quality.problems.supervised import (
+    Supervised,
+    binary,
+    class_and_image,
+    classes,
+    squares,
+)
+from examples.data import census, multimnist, sarcos
+from examples.data.dataset import Arrays
+from examples.networks.lenet import LeNet
+from examples.networks.towers import Lookup, Net, Regularized
+from examples.networks.towers import relu_layers as relu
+from examples.networks.towers import tanh_layers as tanh
+from examples.networks.transformer import Transformer
+
+_COPIES = 12
+
+
+def _supervised(
+    load: Callable[[Sources], Sequence[Arrays]],
+    model: Any,
+    losses_fn: Any,
+    batch: int,
+    steps: int,
+    rate: float,
+    scores_fn: Any = None,
+    **options: Any,
+) -> Problem:
+    return Problem(
+        lambda s: Supervised(load(s), model, losses_fn, batch, scores_fn),
+        steps,
+        (rate, rate),
+        **options,
+    )
+
+
+def _pde(
+    name: str, width: int, depth: int, batch: int, steps: int, rate: float, **options: Any
+) -> Problem:
+    return Problem(
+        lambda _: Physics(name, width, depth, batch), steps, (rate, rate), pde=True, **options
+    )
+
+
+def _bytes(
+    shape: tuple[int, int, int, int], steps: int, rates: tuple[float, float], **variant: bool
+) -> Problem:
+    """`shape` is the width, depth, context and batch."""
+    held_out = variant.pop("held_out", False)
+    return Problem(lambda _: Bytes(*shape, **variant), steps, rates, held_out)
+
+
+def _minilm(batch: int, length: int, held_back: int, steps: int, lora: bool) -> Problem:
+    rate = 4.6e-3 if lora else 2.2e-4
+    return Problem(
+        lambda s: Sentences(s, batch, length, held_back, lora),
+        steps,
+        (rate, rate),
+        weight_decay=0.01,
+    )
+
+
+def _resnet(width: int, batch: int, steps: int, rates: tuple[float, float]) -> Problem:
+    return Problem(lambda s: Cifar(s.folder("data") / "cifar-10", width, batch), steps, rates)
+
+
+def _embedding(rows: int, width: int, batch: int, steps: int) -> Problem:
+    model = Net(Lookup(rows, width), [(3,)])
+    return _supervised(
+        lambda _: datasets.clicks(rows, batch * steps),
+        model,
+        binary,
+        batch,
+        steps,
+        0.01,
+        held_out=True,
+    )
+
+
+def _digits(sources: Sources) -> Sequence[Arrays]:
+    return multimnist.load(sources.folder("data") / "mnist")
+
+
+def _copies_count_once(outputs: list[jax.Array], y: jax.Array) -> jax.Array:
+    losses = squares(outputs, y)
+    return jnp.append(losses[:_COPIES].mean(), losses[_COPIES:])
+
+
+_SMALL_BYTES = (128, 4, 64, 16)
+_BYTES_128 = {
+    "bytes_128": _bytes(_SMALL_BYTES, 1000, (2.2e-3, 4.6e-3)),
+    "bytes_lecun": _bytes(_SMALL_BYTES, 1000, (4.6e-3, 0.01), lecun=True),
+    "bytes_tied": _bytes(_SMALL_BYTES, 1000, (2.2e-3, 4.6e-3), tied=True, held_out=True),
+    "bytes_scan": _bytes(_SMALL_BYTES, 1000, (2.2e-3, 4.6e-3), scan=True),
+}
+
+SMALL = {
+    "sarcos": _supervised(
+        lambda s: sarcos.load(s.folder("data") / "sarcos_test.csv.gz"),
+        Net(relu(64, 64), [(7,)]),
+        squares,
+        64,
+        2000,
+        0.01,
+        long=True,
+    ),
+    "forty": _supervised(
+        lambda _: datasets.teacher(np.geomspace(0.05, 1, 40)),
+        Net(tanh(64, 32), [(40,)]),
+        squares,
+        128,
+        2000,
+        0.046,
+        long=True,
+    ),
+    "small_batch": _supervised(
+        lambda _: datasets.teacher(np.full(20, 0.05)),
+        Net(tanh(64, 64), [(20,)]),
+        squares,
+        16,
+        4000,
+        0.022,
+    ),
+    "conflict": _supervised(
+        lambda _: datasets.conflicting(), Net(tanh(64, 32), [(1,)]), squares, 64, 2000, 0.022
+    ),
+    "q_learning": Problem(lambda _: QLearning(), 4000, (4.6e-4, 4.6e-4), decay=False),
+    "census": _supervised(
+        lambda s: census.load(s.folder("data") / "census-income.test.xz"),
+        Net(relu(32, 32), [(16, 1)] * 2),
+        binary,
+        1024,
+        300,
+        0.01,
+    ),
+    "garments": _supervised(
+        lambda s: multimnist.load(s.folder("fashion")),
+        Net(relu(64, 64), [(32, 10)] * 2),
+        classes,
+        32,
+        4000,
+        4.6e-3,
+        long=True,
+    ),
+    "mixed": _supervised(
+        lambda s: datasets.top_half(s.folder("fashion")),
+        Net(relu(64, 64), [(10,), (98,)]),
+        class_and_image,
+        8,
+        8000,
+        2.2e-3,
+    ),
+    "one_vs_rest": _supervised(
+        lambda s: datasets.one_against_rest(s.folder("data") / "mnist"),
+        Net(relu(64, 32), [(10,)]),
+        binary,
+        16,
+        15000,
+        4.6e-3,
+    ),
+    "multimnist": _supervised(_digits, LeNet(), classes, 64, 500, 0.01),
+    "transformer": _supervised(
+        lambda _: datasets.sequences(),
+        Net(Transformer(8, 32, 2), [(8,)] * 3),
+        classes,
+        32,
+        1000,
+        4.6e-3,
+    ),
+    "burgers": _pde("burgers", 32, 3, 64, 3000, 0.022, long=True),
+    "heat": _pde("heat", 32, 3, 128, 2000, 0.022),
+    "helmholtz": _pde("helmholtz", 48, 3, 128, 3000, 0.01),
+    "wave": _pde("wave", 48, 3, 128, 3000, 0.01),
+    "bytes_32": _bytes((32, 2, 32, 16), 1000, (0.01, 0.01)),
+    "bytes_64": _bytes((64, 3, 32, 16), 1000, (4.6e-3, 0.01)),
+    "near_copies": _supervised(
+        lambda _: datasets.near_copies(_COPIES, 3),
+        Net(tanh(32, 16), [(_COPIES + 3,)]),
+        squares,
+        64,
+        3000,
+        0.022,
+        _copies_count_once,
+        held_out=True,
+    ),
+    "teacher": _supervised(
+        lambda _: datasets.teacher(np.full(4, 0.1)),
+        Net(tanh(64, 32), [(4,)]),
+        squares,
+        2048,
+        600,
+        0.1,
+        held_out=True,
+    ),
+    "batchnorm": _supervised(
+        _digits, Net(Regularized((64, 64)), [(10,)] * 2), classes, 128, 1500, 0.022, held_out=True
+    ),
+    "garments_vs_rest": _supervised(
+        lambda s: datasets.one_against_rest(s.folder("fashion")),
+        Net(relu(64, 64), [(10,)]),
+        binary,
+        32,
+        6000,
+        0.01,
+        held_out=True,
+    ),
+    "mixed_digits": _supervised(
+        lambda s: datasets.top_half(s.folder("data") / "mnist"),
+        Net(tanh(64, 64), [(10,), (98,)]),
+        class_and_image,
+        256,
+        800,
+        0.01,
+        held_out=True,
+    ),
+    "allen_cahn": _pde("allen_cahn", 32, 3, 64, 2000, 0.022, held_out=True),
+    "kovasznay": _pde("kovasznay", 32, 3, 128, 3000, 0.022, held_out=True),
+    "embedding": _embedding(65_536, 16, 256, 1000),
+    **_BYTES_128,
+    "resnet": _resnet(8, 32, 600, (0.01, 0.01)),
+    "minilm_lora": _minilm(8, 32, 500, 150, lora=True),
+    "minilm": _minilm(8, 32, 500, 150, lora=False),
+}
+
+LARGE = {
+    **_BYTES_128,
+    "embedding": _embedding(1_048_576, 32, 4096, 1000),
+    "helmholtz": _pde("helmholtz", 128, 4, 1024, 6000, 4.6e-3),
+    "wave": _pde("wave", 128, 4, 1024, 6000, 4.6e-3),
+    "kovasznay": _pde("kovasznay", 128, 4, 1024, 6000, 4.6e-3, held_out=True),
+    "minilm_lora": _minilm(32, 48, 1000, 600, lora=True),
+    "minilm": _minilm(32, 48, 1000, 600, lora=False),
+    "resnet": _resnet(64, 128, 2000, (2.2e-3, 4.6e-3)),
+    "bytes_384": _bytes((384, 6, 256, 32), 1500, (2.2e-3, 2.2e-3)),
+    "bytes_768": _bytes((768, 12, 256, 32), 800, (4.6e-4, 1e-3), held_out=True),
+}

@@ -1,0 +1,90 @@
+"""What the trainer needs of a problem."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+
+from examples.data.dataset import DataError
+from examples.networks.bert import MINILM
+
+
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """Where the data and the pretrained model are. Only a problem that reads one needs it."""
+
+    data: Path | None = None
+    fashion: Path | None = None
+    model: str = MINILM
+
+    def folder(self, flag: Literal["data", "fashion"]) -> Path:
+        if (path := getattr(self, flag)) is None:
+            raise DataError(f"This problem reads files: give their folder with --{flag}")
+        return path
+
+
+class Setup(abc.ABC):
+    """A network, its data and its losses. Every method is pure, and is compiled.
+
+    Attributes:
+      data: the arrays that `init` and `draw` read. They are arguments, so that no program holds a
+        copy of them.
+      validation, test: batches of one shape, over which `scores` is averaged.
+      has_encoder: if not, the latent is `None` and every parameter is shared.
+      precision: of the matrix products.
+    """
+
+    num_tasks: int
+    data: Any
+    validation: Sequence[Any]
+    test: Sequence[Any]
+    has_encoder = True
+    precision: str | None = None
+
+    @abc.abstractmethod
+    def init(self, data: Any, key: jax.Array) -> tuple[Any, dict[str, Any]]:
+        """Returns the parameters, and the variables that are not trained."""
+
+    @abc.abstractmethod
+    def draw(self, data: Any, params: Any, key: jax.Array, progress: jax.Array) -> Any:
+        """Returns a training batch. `progress` goes from 0 to 1 over the run."""
+
+    def encode(self, params: Any, variables: Any, batch: Any, train: bool) -> tuple[Any, Any]:
+        """Returns the latent, and those of the variables that have changed."""
+        return None, {}
+
+    @abc.abstractmethod
+    def losses(self, params: Any, z: Any, batch: Any) -> jax.Array:
+        """Returns each task's loss."""
+
+    def scores(self, params: Any, z: Any, batch: Any) -> jax.Array:
+        """Returns the positive figures that a run is judged by. Lower is better."""
+        return self.losses(params, z, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """An entry of the suite.
+
+    Attributes:
+      load: reads the data and builds the network.
+      steps: the length of a run.
+      rates: where the search for Adam's rate starts, and that for Muon's or, on a PDE, SOAP's.
+      held_out: none of the library's constants was tuned on it.
+      pde: its rivals balance the losses by their gradients' norms.
+      decay: whether any method may follow a decaying schedule.
+      weight_decay: of the rivals.
+      long: it is cheap enough to run ten times as long.
+    """
+
+    load: Callable[[Sources], Setup]
+    steps: int
+    rates: tuple[float, float]
+    held_out: bool = False
+    pde: bool = False
+    decay: bool = True
+    weight_decay: float = 0.0
+    long: bool = False

@@ -1,0 +1,90 @@
+"""The training and held-back examples of the small supervised problems."""
+
+from pathlib import Path
+
+import numpy as np
+
+from examples.data import idx
+from examples.data.dataset import Arrays
+
+
+def _split(inputs: np.ndarray, targets: np.ndarray) -> tuple[Arrays, Arrays]:
+    return Arrays(inputs[8192:], targets[8192:]), Arrays(inputs[:8192], targets[:8192])
+
+
+def top_half(folder: Path) -> tuple[Arrays, ...]:
+    """From an image's top half: its class, and its bottom half at half the resolution."""
+
+    def convert(split: Arrays) -> Arrays:
+        images = split.inputs.astype(np.float32) / 255
+        bottom = images[:, 14:].reshape(-1, 7, 2, 14, 2).mean((2, 4)).reshape(len(images), -1)
+        return Arrays(images[:, :14], np.column_stack([split.targets, bottom]).astype(np.float32))
+
+    return tuple(map(convert, idx.load(folder)))
+
+
+def one_against_rest(folder: Path) -> tuple[Arrays, ...]:
+    return tuple(
+        Arrays(
+            split.inputs.reshape(-1, 14, 2, 14, 2).mean((2, 4), np.float32) / 255,
+            np.eye(10, dtype=np.float32)[split.targets],
+        )
+        for split in idx.load(folder)
+    )
+
+
+def teacher(noise: np.ndarray) -> tuple[Arrays, Arrays]:
+    """A random two-layer network's standardised outputs, plus each task's level of noise."""
+    rng = np.random.default_rng(len(noise))
+    x = rng.normal(size=(100_000, 16))
+    hidden = np.tanh(np.tanh(x @ rng.normal(size=(16, 32)) / 4) @ rng.normal(size=(32, 32)) / 3)
+    y = hidden @ rng.normal(size=(32, len(noise)))
+    y = y / y.std(0) + noise * rng.normal(size=y.shape)
+    return _split(x.astype(np.float32), y.astype(np.float32))
+
+
+def sequences() -> tuple[Arrays, Arrays]:
+    """Eight tokens: the successor of the largest, the most common, and the count of rises.
+
+    One label in ten is replaced at random.
+    """
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(0, 8, (100_000, 8))
+    after_largest = tokens[np.arange(len(tokens)), (tokens.argmax(1) + 1) % 8]
+    most_common = np.eye(8)[tokens].sum(1).argmax(1)
+    labels = np.stack([after_largest, most_common, (np.diff(tokens) > 0).sum(1)], axis=1)
+    labels = np.where(rng.random(labels.shape) < 0.1, rng.integers(0, 8, labels.shape), labels)
+    return _split(tokens.astype(np.int32), labels.astype(np.int32))
+
+
+def conflicting() -> tuple[Arrays, ...]:
+    """Three noisy targets for one prediction, which pull away from their common part."""
+    rng, mix = np.random.default_rng(0), np.array([[1, 1, 1], [0.6, -0.2, -0.3], [0, 0.3, -0.3]])
+
+    def convert(split: Arrays) -> Arrays:
+        targets = split.targets @ mix + 0.3 * rng.normal(size=split.targets.shape)
+        return Arrays(split.inputs, targets.astype(np.float32))
+
+    return tuple(map(convert, teacher(np.zeros(3))))
+
+
+def near_copies(copies: int, others: int) -> tuple[Arrays, ...]:
+    """One target `copies` times over, each with a little noise of its own, then other targets."""
+    rng, columns = np.random.default_rng(0), [0] * copies + list(range(1, others + 1))
+
+    def convert(split: Arrays) -> Arrays:
+        noise = rng.standard_normal((len(split), len(columns)), np.float32)
+        return Arrays(split.inputs, split.targets[:, columns] + 0.05 * noise)
+
+    return tuple(map(convert, teacher(np.zeros(others + 1))))
+
+
+def clicks(rows: int, size: int) -> tuple[Arrays, Arrays]:
+    """Four ids with Zipf frequencies, and three binary labels from the ids' hidden factors."""
+    rng = np.random.default_rng(0)
+    ranks = (rows / 4) ** rng.random((size, 4))
+    ids = 4 * (ranks.astype(np.int32) - 1) + np.arange(4, dtype=np.int32)
+    factors = rng.standard_normal((rows, 4), np.float32)[ids].reshape(size, -1)
+    logits = np.tanh(factors @ rng.normal(size=(16, 16)) / 4) @ rng.normal(size=(16, 3))
+    labels = logits + rng.logistic(size=logits.shape) > np.array([0, 2, 4])
+    return _split(ids, labels.astype(np.float32))

@@ -1,0 +1,91 @@
+"""The compiled training steps.
+
+Each is `step(params, opt_state, variables, batch, run) -> params, opt_state, losses, changed`,
+where `changed` holds the new values of some of the untrained `variables`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import fbls_jax as fb
+from benchmarks.quality.problems.base import Setup
+
+
+class Run(NamedTuple):
+    """What varies between the runs of one program. Results are reported in the original units."""
+
+    seed: int = 0
+    rate: float = 1.0
+    b2: float = 0.99
+    loss_scale: float = 1.0  # Of one task, which the seed picks.
+    latent_scale: float = 1.0
+    period: int = 0  # Steps between a PDE's balancings.
+
+
+Build = Callable[[Run], optax.GradientTransformation]
+
+
+def encode(
+    setup: Setup, params: Any, variables: Any, batch: Any, run: Run, train: bool = True
+) -> Any:
+    """The latent in the run's units, and the changed variables."""
+    z, changed = setup.encode(params, variables, batch, train)
+    return jax.tree.map(lambda leaf: (leaf * run.latent_scale).astype(leaf.dtype), z), changed
+
+
+def _heads(setup: Setup, params: Any, z: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
+    scaled = jnp.arange(setup.num_tasks) == run.seed % setup.num_tasks
+    return jnp.where(scaled, run.loss_scale, 1) * setup.losses(params, z, batch)
+
+
+def multi_task_step(setup: Setup, build: Build) -> Callable[..., Any]:
+    """The step of an optimiser that takes a Jacobian."""
+
+    def step(params: Any, opt_state: Any, *inputs: Any) -> Any:
+        if setup.has_encoder:
+            losses, jac, changed = fb.linearize(
+                lambda p: encode(setup, p, *inputs),
+                lambda p, z: _heads(setup, p, z, *inputs),
+                params,
+                has_aux="encoder",
+            )
+        else:
+            losses, jac = fb.linearize_losses(lambda p: _heads(setup, p, None, *inputs), params)
+            changed = {}
+        tx: Any = build(inputs[-1])
+        updates, opt_state = tx.update(jac, opt_state, params, jacobian=jac)
+        return optax.apply_updates(params, updates), opt_state, losses, changed
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def summed_step(setup: Setup, build: Build) -> Callable[..., Any]:
+    """The step of a plain optimiser on the sum, weighted by `variables["weights"]` if present."""
+
+    def total(params: Any, variables: Any, batch: Any, run: Run) -> Any:
+        z, changed = encode(setup, params, variables, batch, run)
+        losses = _heads(setup, params, z, variables, batch, run)
+        return jnp.sum(variables.get("weights", 1) * losses), (losses, changed)
+
+    def step(params: Any, opt_state: Any, variables: Any, batch: Any, run: Run) -> Any:
+        grads, (losses, changed) = jax.grad(total, has_aux=True)(params, variables, batch, run)
+        updates, opt_state = build(run).update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, losses, changed
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def balance(setup: Setup, params: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
+    """Moves the weights a tenth of the way to those that give each loss's gradient one norm.
+
+    Reference: Wang et al., An Expert's Guide to Training Physics-informed Neural Networks, 2023.
+    """
+    rows = jax.jacrev(lambda p: _heads(setup, p, None, variables, batch, run))(params)
+    norms = jax.vmap(optax.tree.norm)(rows)
+    return 0.9 * variables["weights"] + 0.1 * norms.mean() / (norms + 1e-5 * norms.mean())
