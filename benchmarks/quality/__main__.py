@@ -18,7 +18,7 @@ from benchmarks.markdown import table
 from benchmarks.quality.methods import load_methods
 from benchmarks.quality.problems import LARGE, SMALL
 from benchmarks.quality.problems.base import Sources
-from benchmarks.quality.store import Entry, Missing, Store
+from benchmarks.quality.store import Entry, Missing, Store, run_job
 from benchmarks.quality.tables import TABLES, Columns
 from benchmarks.workers import run_jobs, share_gpu
 
@@ -74,7 +74,7 @@ def _train(stores: Sequence[Store], args: argparse.Namespace) -> None:
             if (args.methods is None or entry.method in args.methods) and _is_missing(store, entry):
                 programs.setdefault((store, entry.method, entry.length), []).append(entry)
     jobs = {
-        f"{store.name}, {method}, length {length:g}": functools.partial(store.complete, *entries)
+        f"{store.name}, {method}, length {length:g}": functools.partial(run_job, store, *entries)
         for (store, method, length), entries in programs.items()
     }
     run_jobs(jobs, args.workers, args.deadline)

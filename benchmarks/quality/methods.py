@@ -43,8 +43,8 @@ class Method(NamedTuple):
       summed: it is given the gradient of the summed loss, which on a PDE is balanced first.
       start: gives the rate where its tuning starts. An untuned method has none.
       has_b2: its β₂ is tuned too.
-      periods: the steps between balancings that it is tuned over. Too few can drive a PDE's
-        solution to zero.
+      periods: the steps between balancings that it is tuned over. Balancing often can drive a
+        PDE's solution to zero.
       decay: whether it may follow a decaying schedule.
     """
 
@@ -52,7 +52,7 @@ class Method(NamedTuple):
     summed: bool = False
     start: Callable[[Problem], float] | None = None
     has_b2: bool = False
-    periods: tuple[int, ...] = (25,)
+    periods: tuple[int, ...] = (25, 400)
     decay: bool = True
 
 
@@ -84,7 +84,7 @@ def _fbls(s: Setting, **options: Any) -> optax.GradientTransformation:
 
 
 RIVALS = {
-    "adam": _rival(_adam, 0)._replace(periods=(25, 100, 400)),
+    "adam": _rival(_adam, 0)._replace(periods=(25, 100, 400, 1600)),
     "muon": _rival(_muon, 1, has_b2=False),
     "soap": _rival(_soap, 1),
 }

@@ -103,7 +103,6 @@ class Store:
 
     def complete(self, *entries: Entry) -> None:
         """Trains whatever `entries` lack. They share a method and a length, and so a program."""
-        jax.config.update("jax_cpu_enable_async_dispatch", False)  # Faster for small steps.
 
         @functools.cache
         def trainer() -> Trainer:
@@ -127,7 +126,6 @@ class Store:
 
         for entry in entries:
             self._tuned(entry, read_or_train)
-        jax.clear_caches()
 
     def _tuned(self, entry: Entry, fetch: Callable[[Entry, Run], dict[str, Any]]) -> Result:
         """Tunes on validation data: a PDE's balancing, then the rate, and then β₂."""
@@ -152,6 +150,13 @@ class Store:
         scores = np.exp(np.mean([_log_scores(record, "test") for record in best], axis=0))
         seconds = float(np.exp(np.log([record["seconds"] for record in best]).mean()))
         return Result(scores, seconds, best[0]["state_bytes"], run.rate, run.b2)
+
+
+def run_job(store: Store, *entries: Entry) -> None:
+    """`store.complete`, with the settings of a process that does nothing else."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # Faster for small steps.
+    store.complete(*entries)
+    jax.clear_caches()
 
 
 def _walk(loss: Callable[[float], float], start: float) -> float:

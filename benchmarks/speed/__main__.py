@@ -1,108 +1,90 @@
 """Times every contender on the device that JAX finds, and writes the tables to OUT/tables.md.
 
 Run it alone on the machine. Each workload is saved as it ends; delete OUT to measure afresh.
+`fbls_adam` is `fbls` with `optimizer=optax.scale_by_adam()`. A "bare" contender calls `tx.update`
+in one program, and the others that take a Jacobian use `make_step`.
 """
 
 import argparse
-import json
-import os
-import sys
-from collections.abc import Sequence
+import functools
+import time
 from pathlib import Path
 
-import jax
-
-from benchmarks.markdown import table
-from benchmarks.speed.measure import EVERYTHING, INTERFACES, Figures, measure
-from benchmarks.speed.workloads import SCALING, WORKLOADS, Workload
+from benchmarks.speed.measure import EVERYTHING, Job, measure
+from benchmarks.speed.tables import report
+from benchmarks.speed.workloads import SCALING, WORKLOADS
+from benchmarks.workers import run_jobs, share_gpu
 
 _BATCHES = ("small", "large")
+_FOR_TWO_CORES = [name for name in WORKLOADS if name != "large_transformer"]
 
-# For each table, its columns as (figure, contender, what it is divided by).
-TABLES: dict[str, dict[str, tuple[str, str, str | None]]] = {
-    "Against a plain step": {
-        "Adam, ms": ("milliseconds", "adam", None),
-        "`fbls`": ("seconds", "fbls", "adam"),
-        **{f"`fbls`, {i}": ("seconds", f"fbls {i}", f"adam {i}") for i in INTERFACES},
-        "`fbls_sgd`": ("seconds", "fbls_sgd", "sgd"),
-        "Compile, `fbls`": ("compile", "fbls", "adam"),
-        "Compile, `fbls_sgd`": ("compile", "fbls_sgd", "sgd"),
-        "Memory, `fbls`": ("bytes", "fbls", "adam"),
-        "Memory, `fbls_sgd`": ("bytes", "fbls_sgd", "sgd"),
-    },
-    "Against other methods in JAX": {
-        "MGDA-UB / SGD": ("seconds", "mgda_ub", "sgd"),
-        "MGDA / SGD": ("seconds", "mgda", "sgd"),
-        "Optax search / SGD": ("seconds", "optax_search", "sgd"),
-        "`fbls_sgd` / MGDA-UB": ("seconds", "fbls_sgd", "mgda_ub"),
-        "Classical / `fbls_sgd`": ("seconds", "classical", "fbls_sgd"),
-        "Trials, `fbls_sgd`": ("trials", "fbls_sgd", None),
-        "Trials, classical": ("trials", "classical", None),
-    },
-    "Against PyTorch": {
-        "Plain PyTorch / plain JAX": ("seconds", "torch", "adam"),
-        "TorchJD / plain PyTorch": ("seconds", "torchjd", "torch"),
-        "MGDA-UB / plain PyTorch": ("seconds", "torch_mgda_ub", "torch"),
-        "TorchJD / `fbls`": ("seconds", "torchjd", "fbls"),
-        "MGDA-UB / `fbls`": ("seconds", "torch_mgda_ub", "fbls"),
-    },
-}
+_CORE = ("adam", "fbls_adam", "fbls")
+_RULES = (*_CORE, "muon", "fbls_adam bare")
+_SEARCHES = (*_RULES, "sgd", "fbls_sgd")
+_QUICK = (
+    Job("timed", "large_transformer", 8, _RULES),
+    Job("timed", "resnet_full", 256, _SEARCHES),
+    Job("timed", "dense_full", 8, (*_SEARCHES, "torchjd")),
+    Job("timed", "lenet", 256, (*_SEARCHES, "torch")),
+    Job("timed", "transformer", 128, _RULES),
+    *(Job("timed", f"stacked_{n}", 512, (*_RULES, "torchjd")) for n in (2, 10, 40)),
+    Job("timed", "pinn", 4096, _RULES),
+    Job("timed", "own_rows_segments", 800, _CORE),
+    Job("timed", "own_rows_slices", 800, _CORE),
+)
+_QUICK_SECONDS = 230
 
 
-def _row(figures: Figures, columns: dict[str, tuple[str, str, str | None]]) -> dict[str, float]:
-    figures = {name: {**f, "milliseconds": 1e3 * f["seconds"]} for name, f in figures.items()}
-    return {
-        title: figures[top][figure] / (figures[bottom][figure] if bottom else 1)
-        for title, (figure, top, bottom) in columns.items()
-        if top in figures and (bottom is None or bottom in figures)
-    }
+def _jobs(args: argparse.Namespace) -> list[Job]:
+    def only(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if name in (args.contenders or names))
+
+    if args.quick:
+        return [
+            Job(job.group, job.name, job.batch_size, tuple(args.contenders or job.contenders))
+            for job in _QUICK
+            if args.workloads is None or job.name in args.workloads
+        ]
+    timed = [
+        Job("timed", name, WORKLOADS[name].batch_sizes[-_BATCHES.index(batch)], only(EVERYTHING))
+        for name in (_FOR_TWO_CORES if args.workloads is None else args.workloads)
+        for batch in args.batches
+    ]
+    whole = args.workloads is None
+    scaled = only((*_CORE, "sgd", "fbls_sgd"))
+    scaling = [Job("scaling", name, w.batch_sizes[0], scaled) for name, w in SCALING.items()]
+    counts = args.arrays or ((500, 1000, 2000) if whole else ())
+    arrays = [Job("arrays", str(count), 8, only(_CORE)) for count in counts]
+    return [*dict.fromkeys(timed), *(scaling if whole else ()), *arrays]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/speed"))
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=EVERYTHING, default=EVERYTHING)
-    parser.add_argument("--batches", nargs="+", choices=_BATCHES, default=_BATCHES)
-    parser.add_argument("--periods", type=int, default=6, help="how many times 16 rounds to run")
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs/speed"))
+    add("--quick", action="store_true", help="the main figures in 4 minutes, on a GPU and 16 cores")
+    add("--workloads", nargs="*", choices=WORKLOADS, help="only these, and any --arrays")
+    add("--contenders", nargs="+", choices=EVERYTHING)
+    add("--batches", nargs="+", choices=_BATCHES, default=_BATCHES)
+    add("--arrays", nargs="+", type=int, help="numbers of parameter arrays to time compiling at")
+    add("--rounds", type=int, default=5, help="turns of each contender, whose median is kept")
+    add("--workers", type=int, help="processes that compile at once; compile times need just one")
+    add("--deadline", type=float, help="seconds after which unfinished workloads are stopped")
     args = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
-    jax.config.update("jax_num_cpu_devices", 2)  # For the sharded step.
+    share_gpu()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    def cached(label: str, workload: Workload, batch_size: int, names: Sequence[str]) -> Figures:
-        path = args.out / f"{label}.json"
-        if not path.exists():
-            print(label, file=sys.stderr, flush=True)
-            path.write_text(json.dumps(measure(workload, batch_size, names, 16 * args.periods)))
-            jax.clear_caches()
-        return json.loads(path.read_text())
+    jobs = _jobs(args)
+    workers = args.workers or (len(_QUICK) if args.quick else 1)
+    deadline = args.deadline or (_QUICK_SECONDS if args.quick else None)
+    patient_until = time.time() + (0.65 * deadline if deadline else float("inf"))
+    settings = args.out, args.rounds, workers > 1, patient_until
+    missing = [job for job in jobs if job.lacks(args.out)]
+    run_jobs(
+        {j.label: functools.partial(measure, j, *settings) for j in missing}, workers, deadline
+    )
 
-    results = {
-        f"{name}, {size}": cached(f"{name}-{size}", WORKLOADS[name], size, args.contenders)
-        for name in args.workloads
-        for batch, size in zip(_BATCHES, WORKLOADS[name].batch_sizes, strict=True)
-        if batch in args.batches
-    }
-    sections = {
-        title: table("Workload, batch", {key: _row(f, columns) for key, f in results.items()})
-        for title, columns in TABLES.items()
-    }
-    names = ("adam", "fbls", "sgd", "fbls_sgd")
-    base, *larger = (cached(f"scaling-{k}", w, w.batch_sizes[0], names) for k, w in SCALING.items())
-    kinds = {"Time": "seconds", "Memory": "bytes"}
-    growth = {
-        key: {
-            f"{k}, `{n}`": f[n][figure] / base[n][figure]
-            for k, figure in kinds.items()
-            for n in names
-        }
-        for key, f in zip(list(SCALING)[1:], larger, strict=True)
-    }
-    sections["Ten times the size"] = table("Ten times the", growth)
-
-    text = f"Device: {jax.devices()[0].device_kind}. JAX {jax.__version__}.\n"
-    text += "".join(f"\n### {title}\n\n{body}\n" for title, body in sections.items())
+    text = report({job: job.read(args.out) for job in jobs})
     (args.out / "tables.md").write_text(text)
     print(text)
 

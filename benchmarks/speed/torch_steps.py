@@ -1,7 +1,7 @@
 """Training steps in PyTorch, all with its fused Adam."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,34 +60,46 @@ def _mgda_ub(model: Any, z: Tensor, y: Tensor) -> None:
 BACKWARDS = {"torch": _summed, "torchjd": _torchjd, "torch_mgda_ub": _mgda_ub}
 
 
-def make_step(
-    workload: Workload, name: str, batches: Sequence[Any], size: int
-) -> Callable[[], None]:
-    """A function that trains on the next batch. `size` is the JAX model's number of parameters."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
-    torch.set_flush_denormal(True)  # As XLA does.
-    # Each takes the layout that is faster for it on a CPU.
-    planar = (workload.kind, name) == ("resnet", "torchjd")
-    layout = torch.contiguous_format if planar else torch.channels_last
-    model = torch_models.build(workload).to(device, memory_format=layout)
-    assert sum(p.numel() for p in model.parameters()) == size, "the two models differ"
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+class Step:
+    """Calling it queues a step on the next batch. `size` is the JAX model's parameter count."""
 
-    def convert(array: Any) -> Tensor:
-        tensor = torch.tensor(array, device=device)
-        return (
-            tensor.movedim(-1, 1).contiguous(memory_format=layout) if tensor.ndim == 4 else tensor
-        )
+    def __init__(self, workload: Workload, name: str, batches: Sequence[Any], size: int) -> None:
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        torch.manual_seed(0)
+        torch.set_flush_denormal(True)  # As XLA does.
+        torch.set_float32_matmul_precision("high" if self.device == "cuda" else "highest")  # Ditto.
+        self.layout = self._layout(workload.kind, name)
+        self.model = torch_models.build(workload).to(self.device, memory_format=self.layout)
+        assert sum(p.numel() for p in self.model.parameters()) == size, "the two models differ"
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-3, fused=True)
+        self.backward = BACKWARDS[name]
+        self.batches = itertools.cycle([tuple(map(self._convert, batch)) for batch in batches])
 
-    cycle = itertools.cycle([(convert(x), convert(y)) for x, y in batches])
+    def _layout(self, kind: str, name: str) -> Any:
+        """The faster layout that works.
 
-    def step() -> None:
-        x, y = next(cycle)
-        optimizer.zero_grad()
-        BACKWARDS[name](model, model.encoder(x), y)
-        optimizer.step()
-        if device == "cuda":
+        On CUDA, TorchJD's `vmap` refuses channels-last, and so does fused Adam with one channel.
+        """
+        if self.device == "cuda":
+            planar = name == "torchjd" or kind == "lenet"
+        else:
+            planar = (kind, name) == ("resnet", "torchjd")
+        return torch.contiguous_format if planar else torch.channels_last
+
+    def _convert(self, array: Any) -> Tensor:
+        tensor = torch.tensor(array, device=self.device)
+        if tensor.ndim != 4:
+            return tensor
+        # `contiguous` would keep the strides of an image with one channel, which fit both layouts.
+        return tensor.movedim(-1, 1).clone(memory_format=self.layout)
+
+    def __call__(self) -> "Step":
+        x, y = next(self.batches)
+        self.optimizer.zero_grad()
+        self.backward(self.model, self.model.encoder(x), y)
+        self.optimizer.step()
+        return self
+
+    def block_until_ready(self) -> None:
+        if self.device == "cuda":
             torch.cuda.synchronize()
-
-    return step

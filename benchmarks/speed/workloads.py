@@ -1,6 +1,7 @@
 """The networks that are timed, with their losses and batches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,74 @@ class Workload:
     losses: Callable[[Any, Any], Any] | None
     make_batch: Callable[[np.random.Generator, int], tuple[np.ndarray, np.ndarray]]
     batch_sizes: tuple[int, ...]
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.losses is not None
+
+    def init(self, key: jax.Array, x: jax.Array) -> dict[str, Any]:
+        return self.model.init(key, x)
+
+    def encode(self, params: Any, stats: Any, x: jax.Array, y: Any) -> tuple[Any, Any]:
+        """Returns the latent and BatchNorm's new statistics."""
+        if self.losses is None:
+            return x, stats
+        variables = {"params": params, **stats}
+        return self.model.apply(variables, x, method="encode", mutable="batch_stats")
+
+    def heads(self, params: Any, z: Any, stats: Any, x: jax.Array, y: Any) -> jax.Array:
+        if self.losses is None:
+            return jnp.stack(list(self.model.apply({"params": params}, z).values()))
+        return jnp.asarray(self.losses(self.model.apply({"params": params}, z, method="heads"), y))
+
+
+class _Language(Workload):
+    """`model` is the width, depth and context of a `ByteTransformer`, which has its own losses."""
+
+    has_encoder = True
+
+    def _build(self, key: Any) -> Any:
+        from flax import nnx
+
+        from examples.networks.byte_transformer import ByteTransformer
+
+        return ByteTransformer(*self.model, rngs=nnx.Rngs(key))
+
+    @functools.cached_property
+    def _merge(self) -> Callable[[Any], Any]:
+        from flax import nnx
+
+        return functools.partial(nnx.merge, nnx.graphdef(nnx.eval_shape(lambda: self._build(0))))
+
+    def init(self, key: jax.Array, x: jax.Array) -> dict[str, Any]:
+        from flax import nnx
+
+        return {"params": nnx.to_pure_dict(nnx.state(self._build(key)))}
+
+    def encode(self, params: Any, stats: Any, x: jax.Array, y: Any) -> tuple[Any, Any]:
+        return self._merge(params).encode(x), stats
+
+    def heads(self, params: Any, z: Any, stats: Any, x: jax.Array, y: Any) -> jax.Array:
+        return self._merge(params).losses(z, y)
+
+
+class _Slices(Net):
+    """Each head reads its own equal share of the rows."""
+
+    def heads(self, z: jax.Array) -> list[jax.Array]:
+        shares = jnp.split(z, len(self.towers))
+        return [tower(rows) for tower, rows in zip(self.tower, shares, strict=True)]
+
+
+class _Residual(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x[:, :16]
+        for _ in range(self.depth):
+            x += jnp.tanh(nn.Dense(16)(x)) / self.depth
+        return x
 
 
 class StackedNet(nn.Module):
@@ -81,6 +150,11 @@ def _points(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray
     return x, x
 
 
+def _windows(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
+    window = rng.integers(0, 4, (size, 1028), np.int32).cumsum(1, np.int32) % 256
+    return window[:, :-4], window
+
+
 def _classes(outputs: Any, y: jax.Array) -> list[jax.Array]:
     return [cross_entropy(logits, y[:, task]).mean() for task, logits in enumerate(outputs)]
 
@@ -117,6 +191,35 @@ def mlp(
     )
 
 
+def own_rows(num_tasks: int, sliced: bool) -> Workload:
+    """`mlp`'s encoder, where each row belongs to one task: by its place, or by an id."""
+    encoder = MLP((512, 512, 128), activate_final=True)
+
+    def by_place(outputs: Any, y: jax.Array) -> jax.Array:
+        return ((jnp.asarray(outputs)[..., 0] - y[:, 0].reshape(num_tasks, -1)) ** 2).mean(1)
+
+    def by_id(outputs: Any, y: jax.Array) -> jax.Array:
+        ids = y[:, 1].astype(int)
+        errors = jnp.take_along_axis(outputs[0], ids[:, None], axis=1)[:, 0] - y[:, 0]
+        return jax.ops.segment_sum(errors**2, ids, num_tasks) * (num_tasks / len(ids))
+
+    def make_batch(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
+        x = rng.standard_normal((size, 256), np.float32)
+        ids = np.arange(size) * num_tasks // size
+        ids = ids if sliced else rng.permutation(ids)
+        return x, np.column_stack([np.tanh(x[np.arange(size), ids]), ids]).astype(np.float32)
+
+    model = _Slices(encoder, [(1,)] * num_tasks) if sliced else Net(encoder, [(num_tasks,)])
+    losses = by_place if sliced else by_id
+    return Workload("own_rows", model, num_tasks, losses, make_batch, (16 * num_tasks,))
+
+
+def many_arrays(count: int) -> Workload:
+    """A narrow, deep network with `count` parameter arrays, whose compilation is timed."""
+    model = Net(_Residual(count // 2 - 2), [(1,)] * 2)
+    return dataclasses.replace(mlp(2, False, batch_sizes=(8,)), kind="deep", model=model)
+
+
 WORKLOADS = {
     "lenet": Workload("lenet", LeNet(), 2, _classes, _digits, (32, 256)),
     "resnet": Workload("resnet", ResNet18(10, 16), 10, _binary, _pictures, (4, 16)),
@@ -129,7 +232,13 @@ WORKLOADS = {
     "pinn": Workload("pinn", PINN("burgers", 64), 3, None, _points, (64, 1024)),
     **{f"stacked_{n}": mlp(n, stacked=True) for n in (2, 10, 40, 200)},
     **{f"separate_{n}": mlp(n, stacked=False) for n in (2, 10, 40, 200)},
+    "own_rows_segments": own_rows(50, sliced=False),
+    "own_rows_slices": own_rows(50, sliced=True),
+    "large_transformer": _Language("language", (768, 12, 1024), 4, None, _windows, (8,)),
 }
+
+# The kinds that have no counterpart in PyTorch.
+JAX_ONLY = ("language", "own_rows", "deep")
 
 # Each differs from the first by a factor of ten in one respect.
 SCALING = {

@@ -88,9 +88,8 @@ def _solve(start: Callable[[Any], Any], source: Field, t: Any, x: Any) -> np.nda
         lambda _, u: _VISCOSITY * second @ u + source(u, first @ u),
         (0, 1),
         np.asarray(start(nodes[1:-1]), float),
-        "BDF",
+        "LSODA",
         dense_output=True,
-        vectorized=True,
         rtol=1e-9,
         atol=1e-10,
     )
