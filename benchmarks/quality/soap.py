@@ -70,9 +70,13 @@ def scale_by_soap(
     def update(grads: Any, state: Any, params: Any = None) -> Any:
         (count, arrays), (leaves, tree) = state, jax.tree.flatten(grads)
         arrays = [observe(g, moments, count) for g, moments in zip(leaves, arrays, strict=True)]
-        updates = tree.unflatten([direction(moments, count) for moments in arrays])
+        updates = jax.tree.unflatten(tree, [direction(moments, count) for moments in arrays])
         branch = jnp.where(count == 0, 0, jnp.where(count % period == 0, 1, 2))
-        branches = [lambda a: list(map(_diagonalize, a)), lambda a: list(map(_refresh, a)), list]
+        branches: Any = [
+            lambda a: list(map(_diagonalize, a)),
+            lambda a: list(map(_refresh, a)),
+            list,
+        ]
         return updates, (count + 1, jax.lax.switch(branch, branches, arrays))
 
     return optax.GradientTransformation(init, update)

@@ -137,7 +137,7 @@ def _nnx(workload: Workload, tx: Any, summed: bool, params: Any, stats: Any) -> 
             losses = whole(m, *batch)
             return losses.sum(), losses
 
-        pair = module, optimizer = nnx.merge(graph, structure.unflatten(leaves))
+        pair = module, optimizer = nnx.merge(graph, jax.tree.unflatten(structure, leaves))
         grads, losses = nnx.grad(total, has_aux=True)(module)
         optimizer.update(module, grads)
         return jax.tree.leaves(nnx.state(pair)), losses, {}

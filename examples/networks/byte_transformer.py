@@ -89,7 +89,7 @@ class ByteTransformer(nnx.Module):
 
     def heads(self, z: jax.Array) -> list[jax.Array]:
         """Returns each task's float32 logits, `(batch, length, 256)`."""
-        heads = [self.embed.attend, *self.outputs] if self.tied else self.outputs
+        heads: Any = [self.embed.attend, *self.outputs] if self.tied else self.outputs
         return [head(z).astype(jnp.float32) for head in heads]
 
     def losses(self, z: jax.Array, window: jax.Array) -> jax.Array:

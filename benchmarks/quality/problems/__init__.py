@@ -21,7 +21,7 @@ from benchmarks.quality.problems.supervised import (
     classes,
     squares,
 )
-from examples.data import census, multimnist, sarcos
+from examples.data import census, sarcos
 from examples.data.dataset import Arrays
 from examples.networks.lenet import LeNet
 from examples.networks.towers import Lookup, Net, Regularized
@@ -94,7 +94,7 @@ def _embedding(rows: int, width: int, batch: int, steps: int) -> Problem:
 
 
 def _digits(sources: Sources) -> Sequence[Arrays]:
-    return multimnist.load(sources.folder("data") / "mnist")
+    return datasets.overlaid(sources.folder("data") / "mnist")
 
 
 def _copies_count_once(outputs: list[jax.Array], y: jax.Array) -> jax.Array:
@@ -150,7 +150,7 @@ SMALL = {
         0.01,
     ),
     "garments": _supervised(
-        lambda s: multimnist.load(s.folder("fashion")),
+        lambda s: datasets.overlaid(s.folder("fashion")),
         Net(relu(64, 64), [(32, 10)] * 2),
         classes,
         32,

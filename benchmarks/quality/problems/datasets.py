@@ -4,12 +4,24 @@ from pathlib import Path
 
 import numpy as np
 
-from examples.data import idx
 from examples.data.dataset import Arrays
 
 
 def _split(inputs: np.ndarray, targets: np.ndarray) -> tuple[Arrays, Arrays]:
     return Arrays(inputs[8192:], targets[8192:]), Arrays(inputs[:8192], targets[:8192])
+
+
+def _images(folder: Path) -> tuple[Arrays, ...]:
+    from examples.data import idx  # It needs mlxtend, which no large problem does.
+
+    return idx.load(folder)
+
+
+def overlaid(folder: Path) -> tuple[Arrays, ...]:
+    """Two images on one canvas, and the class of each."""
+    from examples.data import multimnist  # As for `idx`.
+
+    return multimnist.load(folder)
 
 
 def top_half(folder: Path) -> tuple[Arrays, ...]:
@@ -20,7 +32,7 @@ def top_half(folder: Path) -> tuple[Arrays, ...]:
         bottom = images[:, 14:].reshape(-1, 7, 2, 14, 2).mean((2, 4)).reshape(len(images), -1)
         return Arrays(images[:, :14], np.column_stack([split.targets, bottom]).astype(np.float32))
 
-    return tuple(map(convert, idx.load(folder)))
+    return tuple(map(convert, _images(folder)))
 
 
 def one_against_rest(folder: Path) -> tuple[Arrays, ...]:
@@ -29,7 +41,7 @@ def one_against_rest(folder: Path) -> tuple[Arrays, ...]:
             split.inputs.reshape(-1, 14, 2, 14, 2).mean((2, 4), np.float32) / 255,
             np.eye(10, dtype=np.float32)[split.targets],
         )
-        for split in idx.load(folder)
+        for split in _images(folder)
     )
 
 
@@ -83,7 +95,7 @@ def clicks(rows: int, size: int) -> tuple[Arrays, Arrays]:
     """Four ids with Zipf frequencies, and three binary labels from the ids' hidden factors."""
     rng = np.random.default_rng(0)
     ranks = (rows / 4) ** rng.random((size, 4))
-    ids = 4 * (ranks.astype(np.int32) - 1) + np.arange(4, dtype=np.int32)
+    ids = (4 * (ranks // 1 - 1) + np.arange(4)).astype(np.int32)
     factors = rng.standard_normal((rows, 4), np.float32)[ids].reshape(size, -1)
     logits = np.tanh(factors @ rng.normal(size=(16, 16)) / 4) @ rng.normal(size=(16, 3))
     labels = logits + rng.logistic(size=logits.shape) > np.array([0, 2, 4])
