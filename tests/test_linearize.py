@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import fbls_jax as fb
+from tests.programs import array_sizes
 
 
 def data(num_tasks):
@@ -107,7 +108,7 @@ def test_work_and_program_grow_linearly(heads):
             _, jac = fb.linearize(lambda p: x @ p["enc"], lambda p, z: heads(p, z, y), params)
             return jac.task_gradients("latent")
 
-        lowered = jax.jit(gradients).lower(params)
-        return np.array([lowered.cost_analysis()["flops"], lowered.as_text().count("\n")])
+        sizes = array_sizes(gradients, params)
+        return np.array([sum(sizes), len(sizes)])
 
     assert (cost(12) <= 4.2 * cost(3)).all()

@@ -1,194 +1,177 @@
 """Every task's gradient from one backward pass through the heads.
 
 `jax.jacrev` sends T cotangents through all T heads. But nearly all of that is zeros: task t's
-cotangent reaches only head t. This module runs the backward program once and tracks which task
-each value, or each slice of it, belongs to. Where an operation mixes tasks in a way that no rule
-here covers, it runs under `vmap` as it would for `jacrev`: slower, with the same result.
+cotangent reaches only head t, or only its own rows. This module runs the backward program once and
+tracks which task each entry belongs to. An equation that is not known to be linear, or to keep the
+tasks apart, runs under `vmap` as it would for `jacrev`: slower, with the same result.
 """
 
+import dataclasses
 import functools
-import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
-from fbls_jax.jacobian._rows import Layout, Rows
+from fbls_jax._base._trees import total
+from fbls_jax.jacobian import _linear, _owners, _zeros
+from fbls_jax.jacobian._blocks import Block, Deferred, Mixture, Owned, Stack, Tasks
+from fbls_jax.jacobian._programs import CALLS, bind, body, interpret, shape
+from fbls_jax.jacobian._rows import Rows
 
-_CALLS = {"jit", "checkpoint", "remat2"}
-_ELEMENTWISE = {
-    *("neg", "mul", "div", "select_n", "convert_element_type", "conj", "real", "imag", "copy"),
-    *("sharding_constraint", "reshard", "pvary", "psum", "psum_invariant"),
-}
+_MOST_BLOCKS = 4  # More run faster as one stack.
 
 
-def task_rows(pullback: Callable[[jax.Array], Any], losses: jax.Array) -> list[Rows]:
-    """For each leaf that `pullback` returns, its value at every unit cotangent of `losses`."""
+class _Constant(NamedTuple):
+    """A value that is the same for every task."""
+
+    value: Any
+    is_zero: bool
+
+
+class _Table(NamedTuple):
+    """A value for each of `tasks`, and a last one for all the others, whose cotangent is zero."""
+
+    values: jax.Array
+    tasks: Tasks
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    """The sum of `blocks`, and of the `constants` that every task has."""
+
+    blocks: tuple[Block, ...]
+    constants: tuple[jax.Array, ...] = ()
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        """The blocks, in the form in which they cost the least to carry further."""
+        rows = Rows(self.blocks).merged()
+        if len(rows.blocks) == 1:
+            return rows
+        owned = [block for block in rows.blocks if isinstance(block, Owned)]
+        sparse = any(not block.is_whole for block in owned) or Deferred in map(type, rows.blocks)
+        if sparse and len(rows.blocks) <= _MOST_BLOCKS:
+            return rows
+        return Rows((Stack(rows.stack(rows.tasks), rows.tasks).simplified(),))
+
+
+def task_rows(pullback: Callable[[jax.Array], Any], losses: jax.Array, latents: int) -> list[Rows]:
+    """For each leaf that `pullback` returns, its value at every unit cotangent of `losses`.
+
+    A custom rule may add a gradient of its own whatever the cotangent. That is split evenly over
+    the tasks that reach the first `latents` leaves, so that the gradients add up to `jax.grad`'s.
+    """
     seed = jnp.ones_like(losses)
-    program = jax.make_jaxpr(pullback)(seed)
-    outputs = _run(program.jaxpr, program.consts, [Rows.of(seed, range(len(seed)), 0)])
-    return [output if isinstance(output, Rows) else Rows({}) for output in outputs]
+    start = _Sum((Owned(seed, np.arange(len(seed)), unselected=True),))
+    outputs = [_as_sum(x) for x in _run(jax.make_jaxpr(pullback)(seed), [start])]
+    readers = {task for x in outputs[:latents] for block in x.blocks for task in block.tasks}
+    tasks = tuple(sorted(readers or range(len(seed))))
+    even = Mixture(tasks, jnp.full((len(tasks), 1), 1 / len(tasks), seed.dtype))
+
+    def finish(x: _Sum) -> Rows:
+        extra = (Owned(c, np.zeros([1] * c.ndim, int), even) for c in map(jnp.asarray, x.constants))
+        blocks = Rows((*x.blocks, *extra)).merged().blocks
+        return Rows(tuple(b.filled() if isinstance(b, Owned) else b for b in blocks))
+
+    return list(map(finish, outputs))
 
 
-def reached_outputs(pullback: Callable[[Any], Any], cotangent: Any) -> list[bool]:
-    """For each leaf that `pullback` returns, whether it depends on the cotangent."""
-    jaxpr = jax.make_jaxpr(pullback)(cotangent).jaxpr
-    reached = set(map(id, jaxpr.invars))
-    for eqn in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, eqn.invars)):
-            reached.update(map(id, eqn.outvars))
-    return [id(var) in reached for var in jaxpr.outvars]
+def _run(program: Any, args: list[Any]) -> list[Any]:
+    return interpret(program, args, _apply, lambda x: _Constant(x, _zeros.is_zero(x)))
 
 
-def _run(jaxpr: core.Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else env[var]
-
-    for eqn in jaxpr.eqns:
-        bind = functools.partial(_bind, jaxpr, eqn)
-        outputs = _apply(eqn, bind, [read(var) for var in eqn.invars])
-        env.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(var) for var in jaxpr.outvars]
-
-
-def _bind(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, *args: Any) -> list[jax.Array]:
-    inputs = {v: x for v, x in zip(eqn.invars, args, strict=True) if isinstance(v, core.Var)}
-    alone = core.Jaxpr([], list(inputs), eqn.outvars, [eqn], eqn.effects, jaxpr.debug_info)
-    return core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))(*inputs.values())
-
-
-def _apply(eqn: core.JaxprEqn, bind: Callable[..., list[jax.Array]], args: list[Any]) -> list[Any]:
-    """Runs one equation on arguments that are `Rows`, or constants common to all tasks."""
+def _apply(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
     name = eqn.primitive.name
-    live = [i for i, arg in enumerate(args) if isinstance(arg, Rows)]
+    live = [i for i, arg in enumerate(args) if not isinstance(arg, _Constant)]
+    if live and name in CALLS:
+        return _run(body(eqn), args)
+    if live and name == "add_any":
+        a, b = map(_as_sum, args)
+        return [_Sum(a.blocks + b.blocks, a.constants + b.constants)]
+    zero = [x.is_zero if isinstance(x, _Constant) else _is_homogeneous(x) for x in args]
+    kept = _zeros.keeps_zero(eqn, zero)
+    values = [arg.value if isinstance(arg, _Constant) else None for arg in args]
     if not live:
-        return bind(*args)
-    if name == "add_any":  # The program is linear, so a constant summand is zero.
-        return [functools.reduce(operator.add, (args[i] for i in live))]
+        return list(map(_Constant, bind(eqn, *values), kept))
+    if not all(kept) or not all(zero[i] for i in live):
+        return _for_each_task(eqn, args, live, homogeneous=False)
 
-    args = [arg.merge_slots() if isinstance(arg, Rows) else arg for arg in args]
-    layouts = {layout._replace(slot=None) for i in live for layout in args[i].blocks}
-    layout = next(iter(layouts))
-    uniform = len(layouts) == 1 and all(len(args[i].blocks) == 1 for i in live)
-    values = [next(iter(a.blocks.values())) if isinstance(a, Rows) else a for a in args]
-
-    if uniform and layout.axis is None:
-        layout = layout._replace(slot=_padded_slot(eqn) if name == "pad" else None)
-        return [Rows({layout: output}) for output in bind(*values)]
-    if name == "stack" and len(layouts) == len(live) == len(args):  # Backward form of `list(x)`.
-        owners = [part for arg in args for part in arg.blocks]
-        if len(owners) == len(args) and all(part.axis is None for part in owners):
-            tasks = [part.tasks[0] for part in owners]
-            return [Rows.of(bind(*values)[0], tasks, eqn.params["axis"])]
-    if name in _CALLS:
-        body = eqn.params["jaxpr"]
-        return _run(getattr(body, "jaxpr", body), getattr(body, "consts", ()), args)
-    if uniform and not layout.stacked:
-        outputs = _apply_to_slices(eqn, bind, values, live, layout)
-        if outputs is not None:
-            return outputs
-
-    tasks = sorted({task for layout in layouts for task in layout.tasks})
-    values = [arg.stack(tasks) if isinstance(arg, Rows) else arg for arg in args]
-    in_axes = [0 if i in live else None for i in range(len(args))]
-    return [Rows.of(out, tasks, 0, stacked=True) for out in jax.vmap(bind, in_axes)(*values)]
+    outputs = _by_blocks(eqn, values, {i: args[i].rows for i in live})
+    if outputs is None:
+        return _for_each_task(eqn, args, live, homogeneous=True)
+    return list(map(_from_blocks, outputs))
 
 
-def _padded_slot(eqn: core.JaxprEqn) -> tuple[int, int] | None:
-    """Where a padding puts a slice of width one: the backward form of `x[..., index, ...]`."""
-    padded = [(axis, p) for axis, p in enumerate(eqn.params["padding_config"]) if any(p)]
-    if len(padded) == 1 and _shape(eqn.invars[0])[padded[0][0]] == 1:
-        return padded[0][0], int(padded[0][1][0])
-    return None
+def _by_blocks(
+    eqn: core.JaxprEqn, values: list[Any], live: dict[int, Rows]
+) -> list[tuple[Block, ...]] | None:
+    """Each output's blocks, if an equation that keeps zeros is sure to act on them one by one."""
+    positions, first = list(live), next(iter(live.values()))
+    if not _zeros.is_linear(eqn, positions) or any(0 in shape(var) for var in eqn.outvars):
+        return None
+    if len(live) == 1 and eqn.primitive.name not in ("concatenate", "stack"):
+        parts = [_linear.apply(eqn, values, positions[0], block) for block in first.blocks]
+        return list(zip(*parts, strict=True))
+
+    blocks = {i: b for i, rows in live.items() for b in rows.blocks if isinstance(b, Owned)}
+    if len(blocks) < sum(len(rows.blocks) for rows in live.values()):
+        return None
+    output = _linear.combine(eqn, values, blocks)
+    return None if output is None else [(output,)]
 
 
-def _apply_to_slices(
-    eqn: core.JaxprEqn,
-    bind: Callable[..., list[jax.Array]],
-    values: list[Any],
-    live: list[int],
-    layout: Layout,
-) -> list[Rows] | None:
-    """Runs an equation on values whose slices along an axis belong to different tasks."""
-    name, params, tasks, axis = eqn.primitive.name, eqn.params, layout.tasks, layout.axis
-    assert axis is not None
+def _for_each_task(
+    eqn: core.JaxprEqn, args: list[Any], live: list[int], homogeneous: bool
+) -> list[Any]:
+    """The slow route. Unless zeros are sure to stay zero, it also runs on a zero cotangent."""
+    owners = (args[i] if isinstance(args[i], _Table) else args[i].rows for i in live)
+    tasks = tuple(sorted({task for x in owners for task in x.tasks}))
+    listed = tasks if homogeneous else (*tasks, _owners.NOBODY)
 
-    if name in ("split", "unstack") and params["axis"] == axis:
-        sizes = params.get("sizes", [1] * len(tasks))
-        owners = iter(tasks)
-        parts = [[next(owners) for _ in range(size)] for size in sizes]
-        return [Rows.of(x, part, axis) for x, part in zip(bind(*values), parts, strict=True)]
+    def listing(x: Any) -> Any:
+        if isinstance(x, _Table):
+            places = {task: place for place, task in enumerate(x.tasks)}
+            return (
+                x.values
+                if x.tasks == tasks
+                else x.values[np.array([places.get(t, -1) for t in listed])]
+            )
+        return total([x.rows.stack(listed), *x.constants])
 
-    summed: list[int] = []
-    if name == "reduce_sum" and axis in params["axes"]:
-        summed = [axis]
-    elif name == "dot_general" and len(live) == 1:
-        contracted = params["dimension_numbers"][0]
-        if axis in contracted[live[0]]:
-            summed = [side[list(contracted[live[0]]).index(axis)] for side in contracted]
-    if summed:  # Keep the terms of the sum over tasks apart.
-        terms = jax.vmap(lambda *xs: bind(*map(jnp.expand_dims, xs, summed)), summed)(*values)
-        return [Rows.of(terms[0], tasks, 0, stacked=True)]
-
-    moved = _moved_axis(eqn, live, axis)
-    return None if moved is None else [Rows.of(x, tasks, moved) for x in bind(*values)]
+    run = _zeros.guarded(eqn, live)
+    values = [listing(arg) if i in live else arg.value for i, arg in enumerate(args)]
+    if len(listed) == 1:
+        outputs = run(*(x[0] if i in live else x for i, x in enumerate(values)))
+        return [_from_blocks((Owned(x, np.full([1] * x.ndim, tasks[0])),)) for x in outputs]
+    outputs = jax.vmap(run, [0 if i in live else None for i in range(len(args))])(*values)
+    if homogeneous:
+        return [_from_blocks((Stack(x, tasks).simplified(),)) for x in outputs]
+    return [_Table(x, tasks) for x in outputs]
 
 
-def _moved_axis(eqn: core.JaxprEqn, live: list[int], axis: int) -> int | None:
-    """The output axis whose slices each depend on one slice of `axis` alone, if there is one."""
-    name, params = eqn.primitive.name, eqn.params
-    before, after = _shape(eqn.invars[live[0]]), _shape(eqn.outvars[0])
-
-    def without(removed: Sequence[int], rank: int = len(before)) -> list[int]:
-        return [a for a in range(rank) if a not in removed]
-
-    match name:
-        case _ if name in _ELEMENTWISE:
-            return axis
-        case "add" | "sub" | "complex" if len(live) == 2:
-            return axis
-        case "split":
-            return axis
-        case "concatenate" if params["dimension"] != axis:
-            return axis
-        case "pad" if live == [0] and not any(params["padding_config"][axis]):
-            return axis
-        case "slice" if before[axis] == after[axis]:
-            return axis
-        case "broadcast_in_dim":
-            return int(params["broadcast_dimensions"][axis])
-        case "transpose":
-            return list(params["permutation"]).index(axis)
-        case "squeeze":
-            return without(params["dimensions"]).index(axis)
-        case "reduce_sum":
-            return without(params["axes"]).index(axis)
-        case "reshape" if params["dimensions"] is None:
-            place = before[axis], math.prod(before[:axis])
-            places = [(size, math.prod(after[:a])) for a, size in enumerate(after)]
-            return places.index(place) if place in places else None
-        case "dot_general" if len(live) == 1:
-            contracted, batch = (list(pair[live[0]]) for pair in params["dimension_numbers"])
-            if axis in batch:
-                return batch.index(axis)
-            free = without(contracted + batch)
-            return free.index(axis) + (len(after) - len(free) if live[0] else len(batch))
-        case "scatter-add" if live == [2]:
-            dims = params["dimension_numbers"]
-            if axis in dims.update_window_dims:
-                window = without(dims.inserted_window_dims + dims.operand_batching_dims, len(after))
-                moved = window[dims.update_window_dims.index(axis)]
-                whole = after[moved] == before[axis]
-                return moved if whole and moved not in dims.scatter_dims_to_operand_dims else None
-            pairs = zip(dims.scatter_indices_batching_dims, dims.operand_batching_dims, strict=True)
-            return dict(pairs).get(without(dims.update_window_dims).index(axis))
-    return None
+def _is_homogeneous(x: _Sum | _Table) -> bool:
+    """Whether `x` is sure to be zero for a task that it does not list."""
+    return isinstance(x, _Sum) and not x.constants
 
 
-def _shape(var: Any) -> tuple[int, ...]:
-    return var.aval.shape
+def _from_blocks(blocks: tuple[Block, ...]) -> _Sum | _Constant:
+    first = blocks[0]
+    if isinstance(first, Stack) and not first.value.size:
+        return _Constant(first.value[0], True)
+    kept = tuple(b for b in blocks if b.tasks and (not isinstance(b, Owned) or b.value.size))
+    if not kept and isinstance(first, Owned):
+        return _Constant(jnp.zeros_like(first.value), True)
+    return _Sum(kept)
+
+
+def _as_sum(x: _Constant | _Table | _Sum) -> _Sum:
+    if isinstance(x, _Constant):
+        return _Sum((), () if x.is_zero or not np.size(x.value) else (x.value,))
+    if isinstance(x, _Table):  # A rule such as g/‖g‖ is NaN at zero, and adds nothing there.
+        constant = jnp.where(jnp.isfinite(x.values[-1]), x.values[-1], 0)
+        return _Sum((Stack(x.values[:-1] - constant, x.tasks),), (constant,))
+    return x

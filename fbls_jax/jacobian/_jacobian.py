@@ -12,18 +12,21 @@ import numpy as np
 import optax
 
 from fbls_jax._base._checks import check_choice
-from fbls_jax._base._trees import squared_norm
-from fbls_jax.jacobian import _rows
-from fbls_jax.jacobian._backward import reached_outputs
-from fbls_jax.weightings import _gram
+from fbls_jax._base._trees import squared_norm, total
+from fbls_jax.jacobian import _gramian, _rows
+from fbls_jax.jacobian._blocks import Stack, scaled
+from fbls_jax.jacobian._programs import reached_outputs
 
 Space = Literal["latent", "parameter"]
 Latent = list[jax.Array]
 
 _MISUSE = (
-    "A Jacobian is not a gradient: fb.min_norm must come first in the chain, to turn it into one. "
-    "Put clipping, optax.partition, optax.masked and optax.apply_if_finite after fb.min_norm. In "
-    "place of optax.MultiSteps use fb.microbatched, and create the Jacobian inside the jitted step."
+    "A Jacobian is not a gradient: only fb.fbls, fb.multitask or a chain that starts with "
+    "fb.min_norm can take one. To clip first, pass fbls(clip=...). For optax.partition, "
+    "optax.masked or freezing, pass fbls(multipliers=...) or fbls(optimizer=...). For "
+    "optax.MultiSteps use fb.microbatched. fbls already skips steps that are not finite, as "
+    "optax.apply_if_finite would. In your own chain, put all these after fb.min_norm. Create the "
+    "Jacobian inside the jitted step."
 )
 
 
@@ -112,7 +115,7 @@ class Jacobian:
         """For each task, whether its loss may depend on the latent. With no encoder, all do."""
         if self.latent is None:
             return np.ones(self.num_tasks, bool)
-        tasks = [task for rows in self.latent_rows for part in rows.blocks for task in part.tasks]
+        tasks = [task for rows in self.latent_rows for task in rows.tasks]
         return np.isin(np.arange(self.num_tasks), tasks)
 
     def reduce(
@@ -123,37 +126,58 @@ class Jacobian:
         The weights apply to the shared parameters. The heads get their tasks' own gradients.
         `turn` allows sampled cosines, as in `weightings._gram.gramian`.
         """
-        stacked = _gram.without_masked(self.task_gradients(space), mask)
-        gramian = _gram.gramian(stacked, turn)
-        zeros = jax.tree.map(jnp.zeros_like, self.params)
+        check_choice("space", space, ("latent", "parameter"))
+        present = jnp.asarray(np.ones(self.num_tasks) if mask is None else mask, bool)
+        present = present.astype(self.values.dtype)
+        leaves, structure = jax.tree.flatten(self.params)
+        through_latent = space == "latent" and self.latent is not None
+        rows, own = self._shared_rows(through_latent), self.head_rows
+        if mask is not None:
+            rows, own = ([r.masked(present) for r in part] for part in (rows, own))
+        gramian = _gramian.gramian(rows, present, turn)
+
+        def heads(weights: jax.Array, i: int, start: jax.Array | None = None) -> jax.Array:
+            """The gradient of leaf i that bypasses the latent, plus `start`, over all devices."""
+            terms = [] if start is None else [start]
+            if own[i].blocks:
+                terms.append(own[i].weighted(weights if self.shared[i] else present))
+            if not terms:
+                return jnp.zeros_like(leaves[i])
+            return _conj(self.psum(total(terms).astype(leaves[i].dtype)))
 
         def in_latent_space(weights: jax.Array, pull_back: bool = True) -> Any:
-            direction = optax.tree.cast_like(_gram.weighted_sum(weights, stacked), self.latent)
-            if not pull_back:
-                return LatentUpdate(direction, self._add_heads(zeros, weights, mask, False))
-            return self._add_heads(self.encoder_vjp(_conj(direction))[0], weights, mask, True)
+            assert self.latent is not None
+            weights = scaled(present, weights)
+            direction = [_weighted(r, weights, z) for r, z in zip(rows, self.latent, strict=True)]
+            starts = jax.tree.leaves(self.encoder_vjp(direction)) if pull_back else []
+            gradients = [
+                heads(weights, i, starts[i] if pull_back and shared else None)
+                for i, shared in enumerate(self.shared)
+            ]
+            gradient = jax.tree.unflatten(structure, gradients)
+            return gradient if pull_back else LatentUpdate(_conj(direction), gradient)
 
         def in_parameter_space(weights: jax.Array, pull_back: bool = True) -> Any:
-            return jax.tree.map(
-                lambda own, shared: own if shared is None else shared.astype(own.dtype),
-                self._add_heads(zeros, weights, mask, False),
-                _gram.weighted_sum(weights, stacked),
-            )
+            weights = scaled(present, weights)
+            gradients = [
+                _conj(_weighted(rows[i], weights, leaves[i])) if shared else heads(weights, i)
+                for i, shared in enumerate(self.shared)
+            ]
+            return jax.tree.unflatten(structure, gradients)
 
-        if space == "latent" and self.latent is not None:
+        if through_latent:
             return self.psum(gramian), in_latent_space
         return gramian, in_parameter_space
 
-    def _add_heads(
-        self, start: chex.ArrayTree, weights: jax.Array, mask: jax.Array | None, per_device: bool
-    ) -> chex.ArrayTree:
-        """Adds the gradients that do not pass through the latent, and sums over the devices."""
-        leaves, structure = jax.tree.flatten(start)
-        totals = []
-        for leaf, rows, shared in zip(leaves, self.head_rows, self.shared, strict=True):
-            total = rows.add_to(leaf, weights if shared else mask).astype(leaf.dtype)
-            totals.append(self.psum(total) if rows.blocks or per_device else total)
-        return _conj(jax.tree.unflatten(structure, totals))
+    def _shared_rows(self, through_latent: bool) -> list[_rows.Rows]:
+        """The gradients that the weights apply to: the latent's, or each parameter's if shared."""
+        if through_latent:
+            return self.latent_rows
+        if self.latent is None and self.axis_name is None:
+            return self.head_rows
+        tasks = tuple(range(self.num_tasks))
+        stacked = iter(jax.tree.leaves(_conj(self.task_gradients("parameter"))))
+        return [_rows.Rows((Stack(next(stacked), tasks),) if x else ()) for x in self.shared]
 
     def pull_back(self, update: LatentUpdate) -> tuple[chex.ArrayTree, jax.Array]:
         """Maps an update onto the parameters with one encoder `vjp`, and says if that is finite."""
@@ -162,8 +186,8 @@ class Jacobian:
         (shared,) = self.encoder_vjp(_conj(optax.tree.cast_like(update.latent, self.latent)))
         read = jax.tree.unflatten(jax.tree.structure(self.params), self.shared)
         pulled = jax.tree.map(lambda g, is_read: self.psum(g) if is_read else None, shared, read)
-        total = jax.tree.map(lambda u, g: u if g is None else u + _conj(g), update.heads, pulled)
-        return total, jnp.isfinite(squared_norm(pulled))
+        summed = jax.tree.map(lambda u, g: u if g is None else u + _conj(g), update.heads, pulled)
+        return summed, jnp.isfinite(squared_norm(pulled))
 
     def push_forward(self, updates: chex.ArrayTree) -> Latent:
         """The latent's derivative along `updates`, from one `jax.jvp` of the encoder."""
@@ -186,6 +210,10 @@ class Jacobian:
     __array__ = __neg__ = __abs__ = __pow__ = __truediv__ = __lt__ = __gt__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = astype = conj = _refuse
     real = __jax_array__ = property(_refuse)
+
+
+def _weighted(rows: _rows.Rows, weights: jax.Array, like: jax.Array) -> jax.Array:
+    return rows.weighted(weights).astype(like.dtype) if rows.blocks else jnp.zeros_like(like)
 
 
 def _conj(tree: Any) -> Any:

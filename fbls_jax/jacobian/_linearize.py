@@ -12,6 +12,7 @@ from fbls_jax._base._checks import check_choice
 from fbls_jax._base._tasks import stack_losses
 from fbls_jax._base._trees import widen
 from fbls_jax.jacobian._backward import task_rows
+from fbls_jax.jacobian._gramian import prepared
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
 
 
@@ -91,7 +92,8 @@ def linearize_losses(
     check_choice("has_aux", has_aux, (False, True))
     heads = with_aux("losses_fn", lambda p, z: losses_fn(p), has_aux)
     jacobian, aux = _linearize(lambda p: (None, None), heads, "losses_fn", params, axis_name)
-    jacobian = dataclasses.replace(jacobian, latent=None)
+    rows = list(map(prepared, jacobian.head_rows, jax.tree.leaves(jacobian.params)))
+    jacobian = dataclasses.replace(jacobian, latent=None, head_rows=rows)
     return (jacobian.losses, jacobian, aux[1]) if has_aux else (jacobian.losses, jacobian)
 
 
@@ -163,7 +165,7 @@ def _linearize(
     values, heads_vjp, (losses, heads_aux) = jax.vjp(
         lambda z, p: heads(p, z, constants), latent, own, has_aux=True
     )
-    rows = task_rows(heads_vjp, values)
+    rows = task_rows(heads_vjp, values, len(latent))
     jacobian = Jacobian(
         losses=losses if axis_name is None else total(jax.tree.map(lambda x: x * share, losses)),
         values=total(values),
@@ -174,7 +176,7 @@ def _linearize(
         evaluate=lambda params, z, constants: total(heads(local(params), z, constants)[0]),
         constants=constants,
         encoder_vjp=encoder_vjp,
-        latent_rows=rows[: len(latent)],
+        latent_rows=list(map(prepared, rows, latent)),
         head_rows=rows[len(latent) :],
     )
     return jacobian, (encoder_aux, heads_aux)

@@ -3,122 +3,123 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fbls_jax._base._trees import is_small, join, matmul, widen
+from fbls_jax._base._trees import is_small, join, total
+from fbls_jax.jacobian import _owners
+from fbls_jax.jacobian._blocks import Block, Deferred, Owned, Stack, Tasks, scaled
 
 
-class Layout(NamedTuple):
-    """Says which task each part of a block belongs to.
-
-    Attributes:
-        tasks: the tasks present.
-        axis: the axis that runs over `tasks`; `None` if the whole block is one task's.
-        stacked: whether `axis` is an extra, leading one. If not, it is one of the array's own, as
-            for heads stacked with `vmap`, and each task's gradient is zero outside its slice.
-        slot: for one task's block, `(axis, index)` if it is known to be zero outside that slice.
-    """
-
-    tasks: tuple[int, ...]
-    axis: int | None = None
-    stacked: bool = False
-    slot: tuple[int, int] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
     """The sum of `blocks`. A task that no block holds has gradient zero."""
 
-    blocks: dict[Layout, jax.Array]
+    blocks: tuple[Block, ...] = ()
 
-    @classmethod
-    def of(
-        cls, value: jax.Array, tasks: Sequence[int], axis: int | None, stacked: bool = False
-    ) -> "Rows":
-        """A single block."""
-        alone = len(tasks) == 1 and not stacked
-        return cls({Layout(tuple(tasks), None if alone else axis, stacked): value})
+    @functools.cached_property
+    def tasks(self) -> Tasks:
+        """The tasks that may have a gradient."""
+        if len(self.blocks) == 1:
+            return self.blocks[0].tasks
+        return tuple(sorted({task for block in self.blocks for task in block.tasks}))
 
-    def __add__(self, other: "Rows") -> "Rows":
-        common = self.blocks.keys() & other.blocks.keys()
-        summed = {layout: self.blocks[layout] + other.blocks[layout] for layout in common}
-        return Rows(self.blocks | other.blocks | summed)
-
-    def merge_slots(self) -> "Rows":
-        """Joins blocks that fill the slices of one axis, one task each, into a single block."""
-        owners = {layout.slot: layout.tasks[0] for layout in self.blocks}
-        first = next(iter(owners))
-        if first is None or len(owners) < len(self.blocks):
+    def merged(self) -> "Rows":
+        """Adds up the blocks that have the same owners, or that fill each other's zeros."""
+        if len(self.blocks) < 2:
             return self
-        values = list(self.blocks.values())
-        slots = [(first[0], index) for index in range(values[0].shape[first[0]])]
-        if owners.keys() != set(slots) or len(set(owners.values())) < len(slots):
-            return self
-        return Rows.of(functools.reduce(jnp.add, values), [owners[s] for s in slots], first[0])
+        full: list[Block] = [block for block in self.blocks if isinstance(block, Deferred)]
+        alike = collections.defaultdict(list)
+        for block in self.blocks:
+            if not isinstance(block, Deferred):
+                alike[block.key].append(block)
+        layers: list[Owned] = []
+        for block in map(_added, alike.values()):
+            if not isinstance(block, Owned) or block.owner.min() != _owners.NOBODY:
+                full.append(block)
+                continue
+            for i, layer in enumerate(layers):
+                owner = _owners.union(layer.owner, block.owner)
+                if layer.mixture is block.mixture and owner is not None:
+                    layers[i] = Owned(layer.value + block.value, owner, block.mixture)
+                    break
+            else:
+                layers.append(block)
+        compacted = (dataclasses.replace(b, owner=_owners.compact(b.owner)) for b in layers)
+        return Rows((*full, *compacted))
 
     def stack(self, tasks: Sequence[int], like: jax.Array | None = None) -> jax.Array:
         """The gradients of `tasks` on a leading axis. `like` gives the shape if there are none."""
-        rows: dict[int, jax.Array] = {}
-        for layout, value in self.blocks.items():
-            if layout.axis is None:
-                parts = [value]
+        if len(self.blocks) == 1 and self.tasks == tuple(tasks):
+            return self.blocks[0].stack()
+        parts = collections.defaultdict(list)
+        for block in self.blocks:
+            if isinstance(block, Owned) and block.is_whole:
+                values: Sequence[jax.Array] = [block.value]
             else:
-                if not layout.stacked:
-                    others = [1 + axis for axis in range(value.ndim) if axis != layout.axis]
-                    own = jnp.expand_dims(jnp.eye(len(layout.tasks), dtype=bool), others)
-                    value = jnp.where(own, value[None], 0)
-                if len(self.blocks) == 1 and layout.tasks == tuple(tasks):
-                    return value
-                parts = list(jnp.unstack(value))
-            for task, like in zip(layout.tasks, parts, strict=True):
-                rows[task] = rows[task] + like if task in rows else like
+                values = jnp.unstack(block.stack())
+            for task, like in zip(block.tasks, values, strict=True):
+                parts[task].append(like)
         assert like is not None
-        return jnp.stack([rows[task] if task in rows else jnp.zeros_like(like) for task in tasks])
+        zeros = jnp.zeros_like(like)
+        return jnp.stack([total(parts[task]) if task in parts else zeros for task in tasks])
 
-    def add_to(self, total: jax.Array, weights: jax.Array | None) -> jax.Array:
-        """`total` + Σₜ weights[t]·gradient[t]. A weight of zero removes even a NaN."""
-        for layout, value in self.blocks.items():
-            value = widen(value)
-            if weights is not None:
-                others = [axis for axis in range(value.ndim) if axis != layout.axis]
-                own = layout.tasks[0] if layout.axis is None else np.array(layout.tasks)
-                weight = jnp.expand_dims(weights[own], others)
-                value = jnp.where(weight == 0, 0, weight * value)
-            total += value.sum(0) if layout.stacked else value
-        return total
+    def masked(self, present: jax.Array) -> "Rows":
+        """Makes sure that a weight of zero for an absent task removes even a NaN."""
+        return Rows(tuple(b.masked(present) if isinstance(b, Stack) else b for b in self.blocks))
+
+    def weighted(self, weights: jax.Array) -> jax.Array:
+        """Σₜ weights[t]·gradient[t], in at least float32."""
+        return total(block.weighted(weights) for block in self.blocks)
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "stacked"))
-def _dot(gradient: jax.Array, tangent: jax.Array, axis: int | None, stacked: bool) -> jax.Array:
-    gradient, tangent = widen(gradient), widen(tangent)
-    if stacked and jax.typeof(gradient).sharding.mesh.empty:  # Three times as fast on a CPU.
-        return matmul(gradient.reshape(len(gradient), -1), tangent.ravel()).real
-    product = (gradient * (tangent[None] if stacked else tangent)).real
-    return product.sum([a for a in range(product.ndim) if a != axis])
+def _added(blocks: list[Any]) -> Block:
+    """The sum of blocks that have the same key."""
+    first, value = blocks[0], total(block.value for block in blocks)
+    if len(blocks) == 1:
+        return first
+    if isinstance(first, Stack):
+        return Stack(value, first.tasks)
+    return Owned(value, first.owner, first.mixture, unselected=all(b.unselected for b in blocks))
+
+
+def by_task(vectors: Iterable[Owned], zeros: jax.Array) -> jax.Array:
+    """Adds each task's entries of `vectors` to its place in `zeros`."""
+    alike = collections.defaultdict(list)
+    for vector in vectors:
+        alike[vector.key].append(vector)
+    values, tasks = [], []
+    for group in alike.values():
+        first, value = group[0], add_up([vector.value for vector in group])
+        values.append(scaled(first.shares(), value).sum(1) if first.mixture else value)
+        tasks.append(first.tasks if first.mixture else np.maximum(first.owner, 0))
+    if not values:
+        return zeros
+    return zeros.at[np.concatenate(tasks)].add(jnp.concatenate(values).astype(zeros.dtype))
+
+
+def add_up(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The sum of small arrays, in a form that XLA does not copy into each kernel that reads it."""
+    return (
+        total(arrays) if len(arrays) < 8 else jax.lax.optimization_barrier(jnp.stack(arrays)).sum(0)
+    )
 
 
 def slopes(rows: Sequence[Rows], tangents: Sequence[jax.Array], zeros: jax.Array) -> jax.Array:
     """Each task's derivative along `tangents`, added to the vector `zeros`."""
-    sums: dict[Layout, jax.Array] = {}
-    blocks, small = [], collections.defaultdict(list)
+    dots, small = [], collections.defaultdict(list)
     for leaf, tangent in zip(rows, tangents, strict=True):
-        for layout, value in leaf.blocks.items():
-            if layout.axis is None and is_small(value):
-                small[Layout(layout.tasks)].append((value, tangent))
+        for block in leaf.blocks:
+            if isinstance(block, Owned) and block.is_whole and is_small(block.value):
+                small[block.tasks].append((block.value, tangent))
             else:
-                blocks.append((layout, value, tangent))
-    for layout, pairs in small.items():
-        blocks.append((layout, join(p[0] for p in pairs), join(p[1] for p in pairs)))
-    for layout, value, tangent in blocks:
-        key = Layout(layout.tasks, None if layout.axis is None else 0)
-        dot = _dot(value, tangent, layout.axis, layout.stacked)
-        sums[key] = sums[key] + dot if key in sums else dot
-    if not sums:
-        return zeros
-    tasks = np.concatenate([key.tasks for key in sums])
-    return zeros.at[tasks].add(jnp.hstack(list(sums.values())).astype(zeros.dtype))
+                dots.append(block.dots(tangent))
+    for task, pairs in small.items():
+        dots.append(
+            Owned(join(p[0] for p in pairs), np.array(task)).dots(join(p[1] for p in pairs))
+        )
+    return by_task(dots, zeros)
