@@ -1,12 +1,14 @@
 """Gradient accumulation that keeps the whole batch's task weights."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import optax
 
 from fbls_jax._base._checks import check_count
+from fbls_jax.jacobian._noise import is_key, with_own_noise
 
 
 def microbatched(
@@ -18,8 +20,12 @@ def microbatched(
     the whole batch. The backward pass recomputes each micro-batch's activations and accumulates its
     gradient, which costs one more forward pass.
 
+    Of n micro-batches, each takes every nth example. Random numbers drawn for each example, as by
+    dropout, are independent from one micro-batch to the next, even from a single key.
+
     Args:
-        encoder_fn: every array in its `batch` and in its result has the examples on its first axis.
+        encoder_fn: every array in its `batch` and in its result has the examples on its first axis,
+            except that `batch` may also hold single random keys.
         microbatch_size: the examples per micro-batch. It must divide the batch size.
 
     Returns:
@@ -27,24 +33,38 @@ def microbatched(
     """
     check_count("microbatch_size", microbatch_size)
 
-    def split(x: jax.Array) -> jax.Array:
-        if not x.ndim or len(x) % microbatch_size:
-            raise ValueError(
-                f"microbatch_size={microbatch_size} does not divide the first axis of a batch "
-                f"array of shape {x.shape}: choose a divisor of the batch size."
-            )
-        return x.reshape(-1, microbatch_size, *x.shape[1:])
+    def encode(params: Any, batch: Any) -> Any:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, batch))
+        arrays = {i: x for i, x in enumerate(leaves) if not _is_single_key(x)}
+        for x in arrays.values():
+            if not x.ndim or len(x) % microbatch_size:
+                raise ValueError(
+                    f"microbatch_size={microbatch_size} does not divide the first axis of a batch "
+                    f"array of shape {x.shape}: choose a divisor of the batch size."
+                )
 
-    def join(z: jax.Array) -> jax.Array:
-        if z.shape[1:2] != (microbatch_size,):
+        def on(part: dict[int, jax.Array]) -> Any:
+            filled = [part.get(i, x) for i, x in enumerate(leaves)]
+            return encoder_fn(params, jax.tree.unflatten(structure, filled))
+
+        def one(part: dict[int, jax.Array], rows: jax.Array) -> Any:
+            return jax.tree.map(check, with_own_noise(on, part, rows[0], arrays))
+
+        rows = jnp.arange(max(map(len, arrays.values()), default=0))
+        concat = optax.microbatching.AccumulationType.CONCAT
+        lean = jax.checkpoint(one, prevent_cse=False)
+        return optax.microbatch(lean, (0, 1), microbatch_size, concat)(arrays, rows)
+
+    def check(z: jax.Array) -> jax.Array:
+        if jnp.shape(z)[:1] != (microbatch_size,):
             raise ValueError(
-                f"encoder_fn returned an array of shape {z.shape[1:]} for microbatch_size="
+                f"encoder_fn returned an array of shape {jnp.shape(z)} for microbatch_size="
                 f"{microbatch_size}: return only arrays with the examples on their first axis."
             )
-        return z.reshape(-1, *z.shape[2:])
-
-    def encode(params: Any, batch: Any) -> Any:
-        one = jax.checkpoint(functools.partial(encoder_fn, params), prevent_cse=False)
-        return jax.tree.map(join, jax.lax.map(one, jax.tree.map(split, batch)))
+        return z
 
     return encode
+
+
+def _is_single_key(x: jax.Array) -> bool:
+    return is_key(x) and x.ndim == (x.dtype == jnp.uint32)
