@@ -162,6 +162,17 @@ def test_imtl_g_has_equal_projections(grads):
     )
 
 
+@pytest.mark.parametrize("opposed", [False, True])
+def test_imtl_g_on_parallel_gradients_in_any_order(opposed):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        lengths, line = rng.uniform(0.1, 3, TASKS), rng.normal(size=8)
+        lengths[0] *= -1 if opposed else 1
+        expected = 0 * line if opposed else line / np.mean(1 / lengths)
+        direction = solve("imtl_g", np.outer(rng.permutation(lengths), line))[1]
+        np.testing.assert_allclose(direction, expected, atol=2e-5)
+
+
 @corpus((*INDEPENDENT, "repeated"))
 def test_config_has_equal_positive_projections(grads):
     direction = solve("config", grads)[1]

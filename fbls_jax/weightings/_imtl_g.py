@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
-from fbls_jax.weightings._common import cholesky, divide, make_definite, split_norms
+from fbls_jax._base._trees import matmul
+from fbls_jax.weightings._common import divide, resolution, split_norms
 from fbls_jax.weightings._gram import as_gramian
 
 
@@ -26,7 +26,8 @@ def imtl_g(gramian: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[jax.Ar
 
     gₜ·d/‖gₜ‖ is equal over the tasks. Zero gradients get weight zero. Beyond two tasks, weights
     can be negative, and so can the projection; `config` has the same line and always descends.
-    Dependent gradients may leave d = 0 as the only solution.
+    Dependent gradients may leave d = 0 as the only solution, or many solutions: then the weights
+    of the unit gradients are as even as they can be, whatever the order of the tasks.
 
     Args:
         gramian: the inner products of the task gradients.
@@ -45,7 +46,11 @@ def imtl_g(gramian: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[jax.Ar
         Liu et al., "Towards Impartial Multi-task Learning", 2021.
     """
     cosines, norms = split_norms(as_gramian(gramian, mask)[0])
-    factor = cholesky(make_definite(cosines))
-    weights = divide(cho_solve((factor, True), jnp.sign(norms)), norms)
-    projection = divide(1, weights.sum())
-    return weights * projection, IMTLGInfo(projection)
+    values, vectors = jnp.linalg.eigh(cosines)
+    target, spanned = matmul(jnp.sign(norms), vectors), values > resolution(cosines)
+    solution, rest = jnp.where(spanned, divide(target, values), 0), jnp.where(spanned, 0, target)
+    # If more of the target is out of reach than rounding explains, that part gives d = 0.
+    solved = jnp.linalg.norm(rest) <= resolution(cosines) * jnp.linalg.norm(solution)
+    weights = divide(matmul(vectors, jnp.where(solved, solution, rest)), norms)
+    scale = divide(1, weights.sum())
+    return weights * scale, IMTLGInfo(jnp.where(solved, scale, 0))
