@@ -49,7 +49,7 @@ def load(path: Path | str) -> tuple[Arrays, Arrays]:
     Duplicate rows are dropped first, so none lands on both sides. Numbers are standardised and
     categories one-hot encoded, both fitted on the training rows.
     """
-    expected = "census-income.data or census-income.test: 42 comma-separated columns, no header"
+    expected = "census-income.data or census-income.test: a table of 42 columns"
     with reading(Path(path), expected, SOURCE):
         table = read_table(Path(path), COLUMNS, _NUMERIC).drop_duplicates()
         for name, values in (("income", _INCOMES), ("marital_status", _MARITAL_STATUSES)):
