@@ -61,6 +61,8 @@ def test_rule_that_prints_and_an_empty_group():
         lambda v, penalty: {"a": v[0], "b": v[1], "c": penalty},
         lambda v, penalty: jnp.array([v[0], v[1], penalty]) * np.array([1, 2, 3]),
         lambda v, penalty: jnp.append(v, penalty),
+        lambda v, penalty: jnp.zeros(3).at[0].set(v[0]).at[-1].set(penalty).at[1].add(v[1]) / 2,
+        lambda v, penalty: jnp.tile(v, 2)[:3].at[2].set(penalty),
         lambda v, penalty: jnp.hstack([v[::-1], penalty]).astype(jnp.bfloat16),
         lambda v, penalty: jnp.pad(v, (0, 1)) + jnp.pad(penalty[None], (2, 0)),
     ],

@@ -41,6 +41,7 @@ def test_random_program(seed):
     # `jacrev` gives a rule's own gradient to every task, where `linearize` shares it out.
     share = reads / reads.sum() if reads.any() else np.full(TASKS, 1 / TASKS)
     rows = {k: rows[k] + np.multiply.outer(share - 1, constant[k]) for k in rows}
+    np.testing.assert_allclose(rows["z"][~reads], 0, atol=1e-9)
     shared = ["z"] if seed % 4 else list(rows)
     flat = np.hstack([rows[k].reshape(TASKS, -1) for k in shared]) * mask[:, None]
     expected = (

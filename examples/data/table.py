@@ -27,7 +27,7 @@ def read_table(path: Path, columns: Sequence[str], numeric: Collection[str]) -> 
     elif len(header) == len(columns) and not any(map(_is_number, header)):
         raise ValueError(
             f"line {min(rows)} is a header with other names than {', '.join(columns)}. "
-            "Delete it if the columns are in that order"
+            "Remove any other column, or the header if the columns are in that order"
         )
     if not rows:
         raise ValueError("it has no rows")

@@ -59,17 +59,23 @@ class _Sum:
         return Rows((Stack(rows.stack(rows.tasks), rows.tasks).simplified(),))
 
 
-def task_rows(pullback: Callable[[jax.Array], Any], losses: jax.Array, latents: int) -> list[Rows]:
-    """For each leaf that `pullback` returns, its value at every unit cotangent of `losses`.
+def task_rows(
+    pullback: Callable[[jax.Array], Any], losses: jax.Array, latents: int, may_read: np.ndarray
+) -> tuple[list[Rows], np.ndarray]:
+    """Each leaf of `pullback` at every unit cotangent of `losses`, and who reads the latent.
 
+    The latent is the first `latents` leaves, and only tasks flagged in `may_read` can read it.
     A custom rule may add a gradient of its own whatever the cotangent. That is split evenly over
-    the tasks that reach the first `latents` leaves, so that the gradients add up to `jax.grad`'s.
+    the readers, so that the tasks' gradients add up to `jax.grad`'s.
     """
     seed = jnp.ones_like(losses)
     start = _Sum((Owned(seed, np.arange(len(seed)), unselected=True),))
     outputs = [_as_sum(x) for x in _run(jax.make_jaxpr(pullback)(seed), [start])]
-    readers = {task for x in outputs[:latents] for block in x.blocks for task in block.tasks}
-    tasks = tuple(sorted(readers or range(len(seed))))
+    reached = [task for x in outputs[:latents] for block in x.blocks for task in block.tasks]
+    reads = np.isin(np.arange(len(seed)), reached) & may_read
+    if not reads.any() and any(x.constants for x in outputs[:latents]):
+        reads = np.ones(len(seed), bool)
+    tasks = tuple(np.flatnonzero(reads).tolist() or range(len(seed)))
     even = Mixture(tasks, jnp.full((len(tasks), 1), 1 / len(tasks), seed.dtype))
 
     def finish(x: _Sum) -> Rows:
@@ -77,7 +83,7 @@ def task_rows(pullback: Callable[[jax.Array], Any], losses: jax.Array, latents: 
         blocks = Rows((*x.blocks, *extra)).merged().blocks
         return Rows(tuple(b.filled() if isinstance(b, Owned) else b for b in blocks))
 
-    return list(map(finish, outputs))
+    return list(map(finish, outputs)), reads
 
 
 def _run(program: Any, args: list[Any]) -> list[Any]:

@@ -55,7 +55,7 @@ class Owned:
     @property
     def key(self) -> Hashable:
         """Equal for blocks whose values can be added."""
-        return self.mixture, self.owner.shape, tuple(self.owner.ravel().tolist())
+        return self.mixture, self.owner.shape, self.owner.astype(int).tobytes()
 
     @property
     def is_whole(self) -> bool:

@@ -48,6 +48,8 @@ class Jacobian:
         losses: the losses, in the structure that the user's function gave them.
         values: the same as a vector, of at least float32.
         latent: the encoder's output; `None` if there is no encoder.
+        reads_latent: for each task, whether its loss may depend on the latent. With no encoder,
+            all do.
     """
 
     losses: Any
@@ -62,6 +64,7 @@ class Jacobian:
     encoder_vjp: Callable[[Latent], tuple[Any]]
     latent_rows: list[_rows.Rows]
     head_rows: list[_rows.Rows]
+    reads_latent: np.ndarray
 
     @property
     def num_tasks(self) -> int:
@@ -109,14 +112,6 @@ class Jacobian:
         if self.latent is None:
             return [True] * len(self.head_rows)
         return reached_outputs(self.encoder_vjp, self.latent)
-
-    @property
-    def reads_latent(self) -> np.ndarray:
-        """For each task, whether its loss may depend on the latent. With no encoder, all do."""
-        if self.latent is None:
-            return np.ones(self.num_tasks, bool)
-        tasks = [task for rows in self.latent_rows for task in rows.tasks]
-        return np.isin(np.arange(self.num_tasks), tasks)
 
     def reduce(
         self, space: Space, mask: jax.Array | None = None, turn: jax.Array | None = None

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fbls_jax._base._checks import check_choice
 from fbls_jax._base._tasks import stack_losses
@@ -14,6 +15,7 @@ from fbls_jax._base._trees import widen
 from fbls_jax.jacobian._backward import task_rows
 from fbls_jax.jacobian._gramian import prepared
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
+from fbls_jax.jacobian._reads import dependent_entries
 
 
 class Constant(NamedTuple):
@@ -165,7 +167,8 @@ def _linearize(
     values, heads_vjp, (losses, heads_aux) = jax.vjp(
         lambda z, p: heads(p, z, constants), latent, own, has_aux=True
     )
-    rows = task_rows(heads_vjp, values, len(latent))
+    may_read = dependent_entries(lambda z: heads(own, z, constants)[0], latent)
+    rows, reads_latent = task_rows(heads_vjp, values, len(latent), may_read)
     jacobian = Jacobian(
         losses=losses if axis_name is None else total(jax.tree.map(lambda x: x * share, losses)),
         values=total(values),
@@ -178,6 +181,7 @@ def _linearize(
         encoder_vjp=encoder_vjp,
         latent_rows=list(map(prepared, rows, latent)),
         head_rows=rows[len(latent) :],
+        reads_latent=reads_latent if latent else np.ones(len(values), bool),
     )
     return jacobian, (encoder_aux, heads_aux)
 
