@@ -46,8 +46,8 @@ def fbls(
     Args:
         num_tasks: the number of losses, penalties included.
         schedule: the shape of the rate, such as `optax.cosine_decay_schedule(1.0, steps)`. Its
-            scale is ignored, and a warm-up is added. By default the rate falls with the square root
-            of time, which suits a run of unknown length.
+            scale is ignored, and a warm-up is added. By default the rate falls slowly to a floor,
+            which suits a run of unknown length.
         priorities: as for `min_norm`.
         penalties: the positions or names of losses that keep their own coefficients, as in a plain
             sum, and are not balanced.

@@ -27,7 +27,7 @@ class TrainStep:
     def __init__(
         self, fn: Callable[..., Any], cycle_of: Callable[[Any], Any], **jit_options: Any
     ) -> None:
-        """Wraps `fn(*args, search=...)`. `cycle_of` finds the `cycle` in its arguments or results."""
+        """Wraps `fn(*args, search=...)`. `cycle_of` finds the `cycle` in its inputs or outputs."""
         self._programs = {
             search: jax.jit(functools.partial(fn, search=search), **jit_options)
             for search in (False, True, None)

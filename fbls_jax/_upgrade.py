@@ -34,7 +34,7 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
 
 
 def _fill(fresh: Any, saved: Any, where: str) -> Any:
-    """`fresh` with the values of `saved`, which holds each kind of container as a dict or a list."""
+    """`fresh` with the values of `saved`, which holds every container as a dict or a list."""
     if not jax.tree.leaves(fresh):
         return fresh
     if isinstance(fresh, jax.Array | np.ndarray):

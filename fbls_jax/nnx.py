@@ -105,8 +105,8 @@ def _refuse_closure(jacobian: Jacobian, params: Any) -> None:
         if any(value is constant for constant in closed):
             raise ValueError(
                 f"The parameter {jax.tree_util.keystr(path)} is read from a module that encoder_fn "
-                "or heads_fn closes over, so it would never train. Use the module that the function "
-                "is given, as in `lambda m, z: m.head(z)`. To freeze it, pass fbls(multipliers=...)."
+                "or heads_fn closes over, so it would never train. Use the module that they are "
+                "given, as in `lambda m, z: m.head(z)`. To freeze it, pass fbls(multipliers=...)."
             )
 
 

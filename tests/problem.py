@@ -64,6 +64,11 @@ def train(tx, params, batches, **kwargs):
     return params, state, log
 
 
+def fbls_on_adam(num_tasks, **options):
+    """For comparing runs digit by digit: an eigenbasis magnifies differences of rounding."""
+    return fb.fbls(num_tasks, optimizer=optax.scale_by_adam(), **options)
+
+
 def searched(optimizer, num_tasks=2, **options):
     search = fb.scale_by_latent_linesearch(num_tasks, **options)
     return optax.chain(fb.min_norm(num_tasks), optimizer, search)
@@ -101,10 +106,11 @@ def two_task_weights(grads):
 
 
 def run_sharded(tx, params, batch, mode, steps, specs=None, **kwargs):
-    """Splits the batch over four devices. Returns the parameters and the compiled program."""
+    """Splits the batch over four CPU devices. Returns the parameters and the compiled program."""
     kind = jax.sharding.AxisType.Explicit if mode == "explicit" else jax.sharding.AxisType.Auto
     shape = (2, 2) if specs else (4, 1)
-    with jax.set_mesh(jax.make_mesh(shape, ("data", "model"), (kind, kind))):
+    mesh = jax.make_mesh(shape, ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
         fn = functools.partial(step, tx, **kwargs)
         if mode.startswith("shard_map"):
             fn = jax.shard_map(

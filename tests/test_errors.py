@@ -26,6 +26,9 @@ def trace(tx, **kwargs):
         (lambda: fb.fbls(0), "num_tasks=0 is not a positive integer"),
         (lambda: fb.fbls(2, 1e-3), "schedule=0.001 is not a function"),
         (lambda: fb.fbls(2, weight_decay=-1), "weight_decay=-1 is out of range"),
+        (lambda: fb.fbls(2, lambda step: 0.0), "the schedule's peak"),
+        (lambda: trace(fb.fbls_sgd(2, 1.0), search=False), "search=False would leave"),
+        (lambda: trace(fb.fbls(2), search=jnp.array(True)), "not a Python bool"),
         (lambda: fb.fbls_sgd(2, float("nan")), "max_learning_rate=nan is out of range"),
         (lambda: search(decrease_factor=1), r"decrease_factor=1 .* \(0, 1\)"),
         (lambda: search(latent_model="chord"), "latent_model='chord' .* 'secant'"),
@@ -67,19 +70,24 @@ def test_bad_step(kwargs, message):
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
-        (optax.chain(optax.adam(1), fb.min_norm(2)), "min_norm must come first"),
-        (optax.chain(optax.sgd(1), search()), "min_norm must come first"),
-        (optax.chain(optax.clip_by_global_norm(1), fb.fbls(2)), "min_norm must come first"),
-        (optax.chain(optax.clip(1), fb.fbls(2)), "min_norm must come first"),
+        (optax.chain(optax.adam(1), fb.min_norm(2)), "starts with fb.min_norm"),
+        (optax.chain(optax.sgd(1), search()), "starts with fb.min_norm"),
+        (optax.chain(optax.clip_by_global_norm(1), fb.fbls(2)), r"fbls\(clip="),
+        (optax.chain(optax.clip(1), fb.fbls(2)), r"fbls\(clip="),
         (optax.chain(search(), fb.min_norm(2)), "must come last"),
-        (optax.chain(fb.min_norm(2), search(), optax.adam(1)), "still the gradient"),
         (optax.chain(fb.min_norm(2), fb.fbls(2)), "first in the chain"),
         (searched(optax.adam(1), latent_model="identity"), "pull_back=False"),
         (optax.chain(fb.min_norm(2, pull_back=False), optax.adam(1)), "LatentUpdate"),
         (optax.masked(fb.fbls(2), MASK), "MaskedNode"),
         (optax.chain(fb.min_norm(2), optax.sgd(1), optax.masked(search(), MASK)), "outside optax"),
+        (optax.partition({True: fb.fbls(2), False: optax.sgd(1)}, MASK), r"fbls\(multipliers="),
+        (fb.fbls(2, multipliers={"encoder": 0}), "not a tree prefix"),
+        (fb.fbls(2, multipliers={"encoder": -1, "heads": 1}), "multipliers=-1"),
+        (fb.fbls(2, penalties=["kl"]), "'kl', which is not a loss"),
+        (fb.fbls(2, penalties=[0, 1]), "leaves no task"),
+        (fb.multitask(optax.adam(1), optax.sgd(1)), "pass fb.min_norm"),
         (optax.MultiSteps(fb.fbls(2), 2), "fb.microbatched"),
-        (optax.apply_if_finite(fb.fbls(2), 2), "min_norm must come first"),
+        (optax.apply_if_finite(fb.fbls(2), 2), "already skips"),
         (fb.skip_nonfinite(optax.identity()), "no task weighting"),
     ],
 )
@@ -89,7 +97,7 @@ def test_bad_chain(tx, message):
 
 
 def test_missing_arguments():
-    tx = fb.fbls_sgd(2, 1.0)
+    tx = searched(optax.sgd(1.0))
     _, jac = fb.linearize(lambda p: p, lambda p, z: z, jnp.ones(2))
     with pytest.raises(ValueError, match=r"jacobian=None.*jacobian=jac"):
         tx.update(jac, tx.init(jnp.ones(2)), jnp.ones(2))

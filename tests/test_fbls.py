@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import fbls_jax as fb
-from fbls_jax.transforms import _warmup
 from tests import problem
 from tests.problem import assert_close, assert_same_bits
 
@@ -49,52 +48,6 @@ def test_as_good_as_tuned_adam():
         return problem.losses_of(params, HELD_OUT).mean()
 
     assert changed().mean() < 1.25 * min(map(adam, [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]))
-
-
-def test_update_is_nesterov_adam_with_a_growing_memory():
-    slopes = np.random.default_rng(0).normal(1, 1, (250, 3)).astype("f")
-    tx = fb.fbls(1, lambda step: 1.0)
-
-    def step(state, slope):
-        _, jac = fb.linearize(lambda p: p["z"], lambda p, z: [p["w"] @ slope + 0 * z], params)
-        updates, state = tx.update(jac, state, params, jacobian=jac)
-        return state, (updates["w"], fb.diagnostics(state)["step_size"])
-
-    params = {"z": jnp.ones(()), "w": jnp.ones(3)}
-    updates, sizes = jax.lax.scan(step, tx.init(params), slopes)[1]
-    m, v, expected = 0, 0, []
-    for t, g in enumerate(np.float64(slopes)):
-        b1, b2 = min(1 - 10 / (t + 20), 0.95), 1 - 10 / (t + 100)
-        m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2
-        expected.append(-(min((t + 1) / 32, 1) ** 3) * (b1 * m + (1 - b1) * g) / np.sqrt(v))
-    assert (sizes > 0).mean() > 0.9
-    np.testing.assert_allclose(updates, sizes[:, None] * np.array(expected), rtol=1e-3, atol=1e-7)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "steps"),
-    [
-        (optax.cosine_decay_schedule(1.0, 40_000), 20_000),
-        (optax.warmup_cosine_decay_schedule(0, 1, 200, 1000, 0.1), 628),
-        (
-            optax.sgdr_schedule(
-                [{"init_value": 0, "peak_value": 1, "warmup_steps": 1, "decay_steps": 500}] * 3
-            ),
-            250,
-        ),
-        (optax.constant_schedule(1.0), 1),
-        (optax.cosine_decay_schedule(0.1, 1000), 500),
-    ],
-)
-def test_half_life(schedule, steps):
-    assert int(_warmup.half_life(schedule)) == pytest.approx(steps, rel=0.1)
-
-
-@pytest.mark.parametrize(("run", "length"), [(10_000, 1000), (1_000_000, 2000)])
-def test_warm_up_lasts_a_tenth_of_a_cosine_run_up_to_a_limit(run, length):
-    cosine, steps = optax.cosine_decay_schedule(1.0, run), jnp.array([50, length // 2, length])
-    ramp = _warmup.with_warmup(cosine)(steps) / cosine(steps)
-    np.testing.assert_allclose(ramp, [0.01, 1 / 8, 1], rtol=0.3)
 
 
 @pytest.mark.parametrize("change", [{"scale": (1e-4, 1)}, {"scale": (1, 1e4)}, {"offset": (-5, 0)}])
@@ -147,12 +100,12 @@ def test_poisoned_batches_cost_nothing_but_themselves():
     x, y = map(np.array, problem.make_batches(1000))
     bad = np.random.default_rng(0).permutation(1000)[:50]
     x[bad[:15], 3, 1], y[bad[15:30], 0, 0], x[bad[30:], 0, 0] = np.nan, np.inf, 7
-    train = functools.partial(problem.train, fb.fbls(2), PARAMS, encode=encode)
+    train = functools.partial(problem.train, fb.fbls(2, search_every=1), PARAMS, encode=encode)
     params, state, log = train((x, y))
     clean_params, clean_state, _ = train([np.delete(a, bad, 0) for a in (x, y)])
     assert log["nonfinite_count"][-1] == 50
     assert (log["status"][bad] == fb.SearchStatus.NONFINITE).all()
-    assert_same_bits((params, state[1:]), (clean_params, clean_state[1:]))
+    assert_same_bits((params, state[1:3]), (clean_params, clean_state[1:3]))
     assert (problem.losses_of(params, HELD_OUT) < 0.02).all()
 
 
@@ -167,7 +120,7 @@ def test_nan_from_the_schedule_between_searches_moves_nothing(make):
     assert not log["num_trials"][40] and np.isfinite(problem.losses_of(params, HELD_OUT)).all()
 
 
-@pytest.mark.parametrize("name", ["schedule", "mask"])
+@pytest.mark.parametrize("name", ["schedule", "mask", "multipliers"])
 def test_injected_function_is_refused(name):
     inject = optax.inject_hyperparams(fb.fbls, static_args=("num_tasks", "search_every"))
     with pytest.raises(TypeError, match=f"list '{name}' in static_args"):

@@ -25,7 +25,7 @@ def squares(prediction, y):
     return ((prediction - y) ** 2).mean(0)
 
 
-@pytest.fixture(scope="module", params=[fb.fbls, lambda n: fb.fbls_sgd(n, 4.0)])
+@pytest.fixture(scope="module", params=[problem.fbls_on_adam, lambda n: fb.fbls_sgd(n, 4.0)])
 def tx_and_expected(request):
     tx = request.param(2)
     return tx, problem.train(tx, PARAMS, BATCHES)[0]
@@ -123,7 +123,7 @@ def test_linen_statistics_advance_once():
 
     stats, state = step(variables["params"])
     jax.effects_barrier()
-    assert fb.diagnostics(state)["num_trials"] == 4 and len(masks) == 5 and len(set(masks)) == 1
+    assert fb.diagnostics(state)["num_trials"] == 4 and len(masks) == 6 and len(set(masks)) == 1
     assert_close(stats["batch_stats"]["mean"], np.full(4, 0.1))
 
 
@@ -148,7 +148,34 @@ def test_nnx_statistics_and_counters_advance_once(nnx):
     optimizer = nnx.Optimizer(model, FOUR_TRIALS, wrt=nnx.Param)
     losses = step(model, optimizer)
     jax.effects_barrier()
-    assert len(masks) == 5 and len(set(masks)) == 1
+    assert len(masks) == 6 and len(set(masks)) == 1
     assert_close(losses, (plain.drop(encode(plain)) ** 2).mean())
     assert_close(model.norm.mean[...], np.full(4, 0.1))
     assert model.drop.rngs.count[...] == plain.drop.rngs.count[...] == 2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_nnx_head_that_closes_over_the_module_is_refused(nnx, compiled):
+    model = nnx.Dict({name: nnx.Param(jnp.copy(kernel)) for name, kernel in PARAMS.items()})
+    optimizer = nnx.Optimizer(model, fb.fbls(2), wrt=nnx.Param)
+
+    def functions(outer):
+        return lambda m: X @ m.encoder[...], lambda m, z: (z @ outer.heads[...]).mean(0)
+
+    step = nnx.jit(lambda model: fb.nnx.linearize(*functions(model), model)[0])
+    with pytest.raises(ValueError, match=r"\['heads'\] is read from a module"):
+        fb.nnx.make_step(*functions(model), model, optimizer)() if compiled else step(model)
+
+
+def test_linen_fp8_variables_are_overwritten_as_by_apply_gradients():
+    layer, (x, y) = nn.Dense(8, dot_general_cls=nn.Fp8DirectDotGeneralOp), problem.make_batch(8)
+    variables = layer.init(jax.random.key(0), x)
+    tx = fb.multitask(fb.min_norm(1), optax.sgd(0.1))
+    ours, plain = (
+        TrainState.create(apply_fn=None, params=variables, tx=t) for t in (tx, optax.sgd(0.1))
+    )
+    step = fb.linen.make_step(
+        lambda p: layer.apply(p, x), lambda p, z: [squares(z, y).sum()], donate=False
+    )
+    grads = jax.jit(jax.grad(lambda p: squares(layer.apply(p, x), y).sum()))(variables)
+    assert_close(step(ours)[0].params, plain.apply_gradients(grads=grads).params, 1e-3)

@@ -69,7 +69,9 @@ def test_step_after_a_failure_is_normal():
         params, tx.init(params), (x, y)
     )
     assert not fb.diagnostics(after_failure[1])["accepted"]
-    assert_same_bits(step(*after_failure[:2], (x, y))[0], step(params, tx.init(params), (x, y))[0])
+    assert_same_bits(after_failure[0], params)
+    _, state, _ = step(*after_failure[:2], (x, y))
+    assert fb.diagnostics(state)["accepted"] and fb.diagnostics(state)["step_size"] >= 1 / 16
 
 
 def test_recovers_when_the_secant_overflows():
@@ -147,5 +149,38 @@ def test_latent_radius_tames_a_rate_far_too_large():
 def test_searches_periodically_once_steady():
     tx = searched(optax.adam(1e-3), search_every=8)
     log = problem.train(tx, problem.make_params(), problem.make_batches(60))[2]
-    assert list(np.flatnonzero(log["num_trials"])) == [*range(33), 40, 48, 56]
+    assert list(np.flatnonzero(log["num_trials"])) == [*range(17), 24, 32, 40, 48, 56]
     assert_close(log["step_size"], np.ones(60))
+
+
+@pytest.mark.parametrize("width", [4, 7, 30])
+@pytest.mark.parametrize("trials", [9, 30])
+def test_several_sizes_at_once_give_the_same_result(width, trials, monkeypatch):
+    def result():
+        tx = descent("identity", max_backtracking_steps=trials)
+        return run(tx, same, lambda x: [1000 * x**2], 1.0)
+
+    expected = result()
+    monkeypatch.setattr(
+        "fbls_jax.search._backtracking.trials_at_once", lambda *a: min(width, trials)
+    )
+    assert_same_bits(result(), expected)
+
+
+def test_rate_recovers_from_a_phase_in_which_the_latent_is_wild():
+    tx, params = fb.fbls(2, optimizer=optax.scale_by_adam()), problem.make_params()
+    x, y = problem.make_batches(500)
+    x = x.at[:, 0, 0].set(jnp.arange(500) < 100)
+
+    def encode(p, x):
+        return jnp.where(x[0, 0], jnp.sin(1e6 * x @ p["encoder"]), problem.encode(p, x))
+
+    sizes = problem.train(tx, params, (x, y), encode=encode)[2]["step_size"]
+    assert sizes[50:100].max() < 1e-3 and sizes[-100:].mean() > 0.05
+
+
+def test_rate_does_not_run_away_when_the_latent_collapses():
+    tx = fb.fbls(2, optimizer=optax.scale_by_adam(), max_learning_rate=0.05)
+    encode = lambda p, x: jnp.tanh(30 + x @ p["encoder"])  # noqa: E731
+    log = problem.train(tx, problem.make_params(), problem.make_batches(100), encode=encode)[2]
+    assert 0 < log["step_size"].max() < 0.0501

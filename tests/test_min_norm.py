@@ -60,7 +60,7 @@ def test_running_norm_skips_zeros_and_clips_spikes():
     for gradient in (2.0, 0.0, 12.0, 1e9):
         output, state = tx.update(jnp.array([gradient]), state)
         outputs.append(output)
-    assert_close(outputs, [1, 0, 12 / 7, 20])
+    assert_close(outputs, [1, 0, 12 / 7 / (2 / 3) ** 0.5, 20 / (3 / 4) ** 0.5])  # Over √presence.
 
 
 @pytest.mark.parametrize("normalization", ["none", "l2", "running", "loss", "loss+"])
@@ -139,17 +139,13 @@ def test_running_weight_fades_with_the_gradient():
     assert_close(state.weights, np.array([0.1, 1]) / 1.1)
 
 
-def test_many_tasks_sample_their_correlations_and_miss_no_task():
-    grads = np.random.default_rng(0).normal(0.2, 1, (16, 40)).astype("f")
+def test_round_robin_masks_hide_no_task_from_the_sampled_correlations():
+    grads = np.random.default_rng(0).normal(0.5, 1, (16, 4096)).astype("f")
     tx = fb.min_norm(16, normalization="running")
     state, update = tx.init(grads[0]), jax.jit(tx.update)
-    units = grads / np.linalg.norm(grads, axis=1, keepdims=True)
-    unseen = units @ units.T
-    unseen[0, 1:] = unseen[1:, 0] = 0
-    for step, gramian in enumerate([None, unseen, None, unseen]):
+    for step in range(100):
         _, state = update(grads, state, task_mask=np.arange(16) >= 1 - step % 2)
-        if gramian is not None:  # Task 0 is absent from every step that is sampled.
-            assert_close(state.weights, fb.frank_wolfe(gramian)[0], 1e-4)
-    for _ in range(1000):
-        gradient, state = update(grads, state)
-    assert_close(gradient, fb.frank_wolfe(units @ units.T)[0] @ units, 1e-3)
+    units = grads / np.linalg.norm(grads, axis=1, keepdims=True)
+    ours, exact = np.array(state.history.correlations()), units @ units.T
+    assert_close(ours[1:, 1:], exact[1:, 1:], 0.01)
+    assert_close(ours[0, 1:], exact[0, 1:] / np.sqrt(2), 0.05)  # It met them on half their steps.

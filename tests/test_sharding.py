@@ -76,7 +76,7 @@ def test_weights_are_solved_on_the_whole_batch(encoder, check_vma):
         tx = fb.min_norm(2)
         return tx.update(jac, tx.init(theta))[0]
 
-    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     specs = {"in_specs": (jax.P(), jax.P("d")), "out_specs": jax.P()}
     sharded = jax.jit(jax.shard_map(gradient, mesh=mesh, check_vma=check_vma, **specs))
     assert sharded(1.0, jnp.array([[1.0, 3.0], [3.0, 1.0]])) == pytest.approx(2)

@@ -97,8 +97,23 @@ PUBLISHED = {
     "classical": Method(lambda s: fb.mgda_backtracking(s.num_tasks, s.rate), start=lambda _: 0.1),
 }
 
+
+def _without_search(s: Setting) -> optax.GradientTransformation:
+    multiplier = fb.warmup_schedule(optax.cosine_decay_schedule(1.0, s.steps) if s.decay else None)
+    rule = optax.chain(
+        fb.scale_by_matrix_adam(),
+        fb.scale_by_initial_size(),
+        optax.scale_by_learning_rate(lambda step: 0.1 * multiplier(step)),
+    )
+    return fb.multitask(fb.min_norm(s.num_tasks, normalization="running"), rule, search_every=16)
+
+
 # `fbls` with one part taken away or replaced.
-ABLATIONS: dict[str, Method] = {}
+ABLATIONS = {
+    "no_search": Method(_without_search),
+    "equal_weights": Method(lambda s: _fbls(s, weighting=fb.weightings.fixed)),
+    "adam_direction": Method(lambda s: _fbls(s, optimizer=optax.scale_by_adam(b2=0.99))),
+}
 
 
 def load_methods(plugins: Sequence[str] = ()) -> dict[str, Method]:

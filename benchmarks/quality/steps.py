@@ -44,24 +44,14 @@ def _heads(setup: Setup, params: Any, z: Any, variables: Any, batch: Any, run: R
 
 
 def multi_task_step(setup: Setup, build: Build) -> Callable[..., Any]:
-    """The step of an optimiser that takes a Jacobian."""
-
-    def step(params: Any, opt_state: Any, *inputs: Any) -> Any:
-        if setup.has_encoder:
-            losses, jac, changed = fb.linearize(
-                lambda p: encode(setup, p, *inputs),
-                lambda p, z: _heads(setup, p, z, *inputs),
-                params,
-                has_aux="encoder",
-            )
-        else:
-            losses, jac = fb.linearize_losses(lambda p: _heads(setup, p, None, *inputs), params)
-            changed = {}
-        tx: Any = build(inputs[-1])
-        updates, opt_state = tx.update(jac, opt_state, params, jacobian=jac)
-        return optax.apply_updates(params, updates), opt_state, losses, changed
-
-    return jax.jit(step, donate_argnums=(0, 1))
+    """The step of an optimiser that takes a Jacobian. Any rate to tune is part of its state."""
+    tx = build(Run())
+    if setup.has_encoder:
+        encoder_fn, heads_fn = (functools.partial(fn, setup) for fn in (encode, _heads))
+        return fb.make_step(encoder_fn, heads_fn, tx, has_aux="encoder")
+    return fb.make_step(
+        None, lambda p, *inputs: (_heads(setup, p, None, *inputs), {}), tx, has_aux=True
+    )
 
 
 def summed_step(setup: Setup, build: Build) -> Callable[..., Any]:

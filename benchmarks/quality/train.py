@@ -31,9 +31,13 @@ class Trainer:
         decay = problem.decay and method.decay
 
         def build(run: Run) -> optax.GradientTransformation:
-            return method.build(
-                Setting(problem, shapes, setup.num_tasks, steps, decay, run.rate, run.b2)
-            )
+            def at(rate: Any, b2: Any) -> optax.GradientTransformation:
+                return method.build(
+                    Setting(problem, shapes, setup.num_tasks, steps, decay, rate, b2)
+                )
+
+            in_state = method.start and not method.summed
+            return (optax.inject_hyperparams(at) if in_state else at)(run.rate, run.b2)
 
         def init(data: Any, run: Run) -> Any:
             init_key, key = jax.random.split(jax.random.key(run.seed))
@@ -52,7 +56,7 @@ class Trainer:
             z, _ = step_fns.encode(setup, params, variables, batch, run, train=False)
             return setup.scores(params, z, batch)
 
-        self.init, self.draw, self.scores = map(jax.jit, (init, draw, scores))
+        self.init, self.draw, self.scores = jax.jit(init), jax.jit(draw), jax.jit(scores)
         make_step = step_fns.summed_step if method.summed else step_fns.multi_task_step
         self.step = make_step(setup, build)
         self._warm_up = min(steps, 2 if method.summed else _WARM_UP)

@@ -12,14 +12,14 @@ LARGEST_NORM = 20.0
 """In running means. A gradient beyond this is a bad batch, and is clipped."""
 NOISE_PROBE = 2.0**-10
 """The relative change of the latent that tells a smooth loss from rounding noise."""
-RARITY = 0.5
 
 # The direction.
 
 FIRST_MOMENT_MEMORY = 20
 """Muon's usual momentum of 0.95."""
-ROTATED_MOMENT_MEMORY = 100
-"""In the eigenbasis the step is close to Newton's, and only noise is left to average away."""
+PRECISE_MOMENT_MEMORY = 100
+"""A small network with no encoder, as for a PDE, has exact targets in a narrow valley. A long
+momentum follows the valley, and orthogonalising would stir up the directions that have settled."""
 SECOND_MOMENT_MEMORY = 100
 """β₂ = 0.99, which a tuned Adam prefers on most problems of the suite."""
 MEMORY_SHARE = 0.1
@@ -27,7 +27,7 @@ MEMORY_SHARE = 0.1
 NOISE_FLOOR = 1e-5
 """Of the shared gradient's typical entry. Float32 rounding is 100 times smaller still."""
 LARGEST_ROTATED_NETWORK = 2**18
-"""In parameters. Eigenbases triple the state, and lose to orthogonalising on large networks."""
+"""In parameters. Eigenbases can triple the state, and add little to a large network."""
 LARGEST_ROTATED_SIDE = 256
 """A side's factorisation costs its cube, so a longer one is left as it is."""
 NEWTON_SCHULZ = (
@@ -44,7 +44,6 @@ USES_PER_SIDE = 4
 """With this many rows of batch for each of a matrix's, orthogonalising doubles a step's work."""
 PLAIN_SIDE = 128
 """Beyond this, Adam's own step shrinks with the root of the side, as its entries act in concert."""
-BOTH = False
 ORTHOGONAL_GAIN = 2.0
 """An orthogonalised step has no dominant direction to overshoot in, and so can be longer."""
 
@@ -62,8 +61,9 @@ WARMUP_SHARE = 0.15
 """Of the schedule's mean time to fall to half its peak. That is 5% of a cosine run."""
 WARMUP_RANGE = (32, 2000)
 """At least twice the first searches. A gentle decay may take far longer than the run lasts."""
-DECAY_TIME = 200
-"""With no schedule the rate falls as 1/√(1 + step / this), the best fixed rule for any length."""
+DECAY_TIME, DECAY_POWER, DECAY_FLOOR = 100, 0.75, 0.03
+"""With no schedule: a root decays too slowly to settle noisy targets, and the floor lets a long
+run keep learning, at about the rate that people pick for a constant Adam."""
 RELEASE_STEPS = 100
 """The warm-up of an array that first gets a gradient in the middle of a run."""
 
@@ -81,6 +81,8 @@ PARAMETER_GAIN = 3.0
 """With no encoder the parameters stand in for the latent, which would move this much further."""
 STRAIGHT = 0.05
 """A loss that misses its slope's forecast by less than this share has yet to meet any curvature."""
+NARROWEST_RADIUS = 0.1
+"""A search that is given no schedule narrows its radius as the default decay does, down to this."""
 SLACK = 3.0
 """In usual changes of a loss from one step to the next. A smaller rise is no evidence."""
 TRIALS = 4

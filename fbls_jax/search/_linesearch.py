@@ -16,7 +16,7 @@ from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
 from fbls_jax.search._memory import SearchMemory, is_due
 from fbls_jax.search._pretrained import looks_trained
-from fbls_jax.search._schedules import inverse_root
+from fbls_jax.search._schedules import default_decay
 
 
 class ScaleByLatentLinesearchState(NamedTuple):
@@ -84,7 +84,7 @@ def scale_by_latent_linesearch(
         monotone: by default, true with `verify` and for the identity and exact models.
         latent_radius: unless monotone, later searches start from a size that moves the latent by at
             most this fraction of its spread, before the schedule. With no `schedule` it narrows
-            with the square root of time. `None` sets no limit.
+            to a tenth over 2,000 steps. `None` sets no limit.
         pretrained_radius: takes the place of `latent_radius` for trained weights.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
@@ -165,7 +165,8 @@ def scale_by_latent_linesearch(
             probe = (max_learning_rate * memory.ceiling).astype(dtype)
             line = model_line(jac, updates, update, latent_model, probe)
             outcome = rule.search(line, start(memory.ceiling), mask, memory.slack())
-            narrowing = inverse_root(state.steps) if schedule is None else 1
+            narrowing = jnp.maximum(default_decay(state.steps), _constants.NARROWEST_RADIUS)
+            narrowing = 1 if schedule else narrowing  # type: ignore[assignment]
             ceiling = memory.next_ceiling(_move(line, probe, losses, mask) / narrowing)
             # Where nothing descends, a failed trial says nothing about the length of the step.
             telling = (line.slopes < 0).any(where=mask) & (peak > 0)

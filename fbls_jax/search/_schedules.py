@@ -12,9 +12,10 @@ from fbls_jax._base._checks import check_range
 _PROBES = np.unique(np.geomspace(1, 2**30, 961).astype(np.int32)) - 1
 
 
-def inverse_root(step: ArrayLike) -> jax.Array:
+def default_decay(step: ArrayLike) -> jax.Array:
     """The decay for a run of unknown length."""
-    return jax.lax.rsqrt(1 + jnp.asarray(step, jnp.float32) / _constants.DECAY_TIME)
+    time = 1 + jnp.asarray(step, jnp.float32) / _constants.DECAY_TIME
+    return jnp.maximum(time**-_constants.DECAY_POWER, _constants.DECAY_FLOOR)
 
 
 def warmup_schedule(
@@ -23,7 +24,7 @@ def warmup_schedule(
     """`schedule` over its own peak, after a linear warm-up: the multiplier that `fbls` applies.
 
     Args:
-        schedule: only its shape counts. By default, 1/√(1 + step/200).
+        schedule: only its shape counts. By default, (1 + step/100)^−¾, down to 0.03.
         warmup_steps: by default it grows with the time that the schedule takes to fall to half its
             peak: 5% of a cosine run, but at least 32 steps and at most 2,000.
 
@@ -43,7 +44,7 @@ def warmup_schedule(
         )
     if warmup_steps is not None:
         check_range("warmup_steps", warmup_steps, 0)
-    shape = schedule or inverse_root
+    shape = schedule or default_decay
     with jax.ensure_compile_time_eval():
         values = jnp.asarray(jax.vmap(shape)(jnp.asarray(_PROBES)), jnp.float32)
         peak = jnp.nanmax(values)

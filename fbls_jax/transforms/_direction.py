@@ -1,6 +1,7 @@
 """The direction of `fbls`: Adam, made aware that weights are matrices."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -59,13 +60,29 @@ def _uses_per_weight(jacobian: Jacobian | None, size: int) -> float:
     return jacobian.psum(count) / max(size, 1)
 
 
+def _even_out(steps: list[jax.Array], shared: list[bool], jacobian: Jacobian | None) -> Any:
+    """Orthogonalises the shared matrices that the batch pays for, and shortens the wide others."""
+    shapes = {i: sorted(matrix_shape(u.shape)[1:]) for i, u in enumerate(steps) if shared[i]}
+    sides = {i: a for i, (a, b) in shapes.items() if a > 1 and b <= _constants.LONGEST_ASPECT * a}
+    if not sides:
+        return steps
+    uses = _uses_per_weight(jacobian, sum(steps[i].size for i in sides))
+    paid = [i for i, side in sides.items() if _constants.USES_PER_SIDE * side <= uses]
+    new = dict(zip(paid, orthogonalize([steps[i] for i in paid]), strict=True))
+    for i, side in sides.items():
+        if i not in new and side > _constants.PLAIN_SIDE:
+            new[i] = steps[i] * (_constants.PLAIN_SIDE / side) ** 0.5
+    return [new.get(i, u) for i, u in enumerate(steps)]
+
+
 def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransformationExtraArgs:
     """Adam with Nesterov momentum, preconditioned across the rows and columns of shared matrices.
 
     On a small network Adam runs in the eigenbases of each matrix's gradient covariances, which the
-    searching steps refresh. On a large one, Adam's step keeps its singular vectors and gets equal
-    singular values, where the batch is large enough to pay for that. Heads, vectors and long tables
-    get Adam's step as it is. Which arrays are shared is read from the extra argument `jacobian`.
+    searching steps refresh. Then, where the batch is large enough to pay for it, the step keeps its
+    singular vectors and gets equal singular values. A small network with no encoder gets a longer
+    momentum in place of that. Heads and vectors get Adam's step as it is. The extra argument
+    `jacobian` tells which arrays are shared, and how large the batch is.
 
     Args:
         eigenbasis: by default, true up to 2¹⁸ parameters.
@@ -100,7 +117,8 @@ def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransf
         grads, structure = jax.tree.flatten(jax.tree.map(widen, updates))
         mu, nu, sides = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), dict(state.sides)
         shared = _shared(updates, jacobian)
-        longest = _constants.ROTATED_MOMENT_MEMORY if sides else _constants.FIRST_MOMENT_MEMORY
+        precise = sides and jacobian is not None and jacobian.latent is None
+        longest = _constants.PRECISE_MOMENT_MEMORY if precise else _constants.FIRST_MOMENT_MEMORY
         age = state.count.astype(jnp.float32)
         fast = 1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, longest)
         slow = jnp.minimum(1 + age, 10 + _constants.MEMORY_SHARE * age)
@@ -119,23 +137,12 @@ def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransf
                 )
             steps.append(u)
 
-        shapes = {i: sorted(matrix_shape(u.shape)[1:]) for i, u in enumerate(steps) if shared[i]}
-        compact = {
-            i: a for i, (a, b) in shapes.items() if a > 1 and b <= _constants.LONGEST_ASPECT * a
-        }
-        both = _constants.BOTH and jacobian is not None and jacobian.latent is not None
-        if compact and (not sides or both):
-            uses = _uses_per_weight(jacobian, sum(steps[i].size for i in compact))
-            paid = [i for i, side in compact.items() if _constants.USES_PER_SIDE * side <= uses]
-            for i, u in zip(paid, orthogonalize([steps[i] for i in paid]), strict=True):
-                steps[i] = u
-            for i in compact.keys() - set(paid):
-                steps[i] *= min(1, (_constants.PLAIN_SIDE / compact[i]) ** 0.5)
+        steps = steps if precise else _even_out(steps, shared, jacobian)
 
         floor = state.floor
-        if search is not False and shapes:
-            means = jnp.stack([nu[i].mean().astype(floor.dtype) for i in shapes])
-            floor = _constants.NOISE_FLOOR**2 * jnp.median(means)
+        if search is not False and any(shared):
+            means = [v.mean().astype(floor.dtype) for v in itertools.compress(nu, shared) if v.size]
+            floor = _constants.NOISE_FLOOR**2 * jnp.median(jnp.stack(means))
         unflatten = functools.partial(jax.tree.unflatten, structure)
         count = optax.safe_increment(state.count)
         return unflatten(steps), ScaleByMatrixAdamState(

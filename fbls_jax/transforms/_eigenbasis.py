@@ -55,6 +55,14 @@ def rotate_back(sides: Sides, update: jax.Array) -> jax.Array:
     return _apply({name: side.basis.mT for name, side in sides.items()}, update)
 
 
+@jax.custom_batching.sequential_vmap
+def _orthonormal(stack: jax.Array) -> jax.Array:
+    """Q of QR, one matrix at a time: concurrent batched factorisations can deadlock on a CPU."""
+    if len(stack) == 1:
+        return jnp.linalg.qr(stack[0])[0][None]
+    return jax.lax.map(lambda x: jnp.linalg.qr(x)[0], stack)
+
+
 @jax.jit
 def refresh(sides: Sides, mu: jax.Array, nu: jax.Array) -> tuple[Sides, jax.Array, jax.Array]:
     """Takes one step of orthogonal iteration, and carries Adam's moments over to the new bases."""
@@ -65,6 +73,6 @@ def refresh(sides: Sides, mu: jax.Array, nu: jax.Array) -> tuple[Sides, jax.Arra
         # The shift keeps the directions that no gradient has touched.
         image = matmul(covariance / jnp.maximum(mean, info.tiny), basis) + info.eps * basis
         order = jnp.argsort(-(basis * image).sum(1, keepdims=True))
-        turned = jnp.linalg.qr(jnp.take_along_axis(image, order, axis=2))[0]
+        turned = _orthonormal(jnp.take_along_axis(image, order, axis=2))
         new[name], changes[name] = Side(covariance, turned), matmul(basis.mT, turned)
     return new, _apply(changes, mu), _apply(jax.tree.map(jnp.square, changes), nu)

@@ -43,7 +43,7 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """Multiplies each array's update by the array's size at the start, so one rate suits them all.
 
     A matrix's size is its standard deviation, and at least 0.3/√(its longer side). A vector's is
-    0.1, or an eighth of its present root mean square if that is more, so it can travel any distance.
+    0.1, or an eighth of its present root mean square if that is more, so that it can travel far.
     An array whose update is zero for a while, such as a frozen one, warms up once it moves.
 
     Returns:

@@ -72,9 +72,7 @@ class GradientHistory(NamedTuple):
         """
         faded = weights * jnp.sqrt(jnp.minimum(self.mean_norms * reciprocal(self.peak_norms), 1))
         faded *= abs(weights).sum() * reciprocal(abs(faded).sum())
-        return (
-            faded * jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY) ** -_constants.RARITY
-        )
+        return faded * jax.lax.rsqrt(jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY))
 
 
 def instant_scales(

@@ -1,0 +1,83 @@
+"""What the first release wrote, and what its manual told users to write."""
+
+import os
+import subprocess
+import sys
+
+import flax.serialization
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import fbls_jax as fb
+from tests import problem, write_checkpoints_1
+from tests.problem import assert_same_bits
+from tests.test_docs import ROOT, run_page
+from tests.write_checkpoints_1 import OPTIMIZERS, STEPS
+
+VERSION_1 = "0b64353"
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "archive", VERSION_1], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoints(release):
+    command = [sys.executable, write_checkpoints_1.__file__, release]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(release)}, check=True)
+    return release
+
+
+def read(folder, name, kind):
+    if kind == "msgpack":
+        return flax.serialization.msgpack_restore((folder / f"{name}.msgpack").read_bytes())
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder / name)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_version_1_resumes_with_its_statistics_and_no_spike(checkpoints, name):
+    tx, saved = OPTIMIZERS[name](), read(checkpoints, name, "msgpack")
+    params, old = saved["params"], saved["state"]
+    state = fb.upgrade_state(old, tx, params)
+    assert_same_bits(state, fb.upgrade_state(read(checkpoints, name, "orbax")["state"], tx, params))
+    assert_same_bits(fb.diagnostics(state)["weights"], old["0"]["weights"])
+    if name != "fbls_sgd":
+        adam = old["1"] if name == "fbls" else old["1"]["0"]
+        assert optax.tree.get(state, "count") == STEPS
+        assert_same_bits([optax.tree.get(state, k) for k in ("mu", "nu")], [adam["mu"], adam["nu"]])
+        assert_same_bits(optax.tree.get(state, "mean_norms"), old["0"]["history"]["mean_norms"])
+
+    step, held_out = problem.jitted(tx), problem.make_batch(seed=1, size=512)
+    losses = [problem.losses_of(params, held_out).sum()]
+    for batch in zip(*problem.make_batches(STEPS, seed=2), strict=True):
+        params, state, _ = step(params, state, batch)
+        losses.append(problem.losses_of(params, held_out).sum())
+    assert max(losses) < 1.5 * losses[0] and losses[-1] < losses[0]
+
+
+def test_another_optimizers_checkpoint_is_refused(checkpoints):
+    saved = read(checkpoints, "fbls", "msgpack")
+    with pytest.raises(ValueError, match=r"saved/0/weights is not an array of shape \(3,\)"):
+        fb.upgrade_state(saved["state"], fb.fbls(3), saved["params"])
+    with pytest.raises(ValueError, match="optimiser's state alone"):
+        fb.upgrade_state(saved, fb.fbls(2), saved["params"])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{p}.md" for p in ["getting-started", "recipes", "weightings", "pareto", "models"]),
+    ],
+)
+def test_version_1_manual_still_runs(release, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(release / page)

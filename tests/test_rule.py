@@ -1,0 +1,113 @@
+"""The parts of the default rule, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fbls_jax as fb
+from fbls_jax._base._matrices import matrix_shape
+from fbls_jax.search._pretrained import looks_trained
+
+RNG = np.random.default_rng(0)
+
+
+def directions(tx, grads, **extra):
+    def step(state, g):
+        update, state = tx.update(g, state, **extra)
+        return state, update
+
+    return np.asarray(jax.lax.scan(step, tx.init(grads[0]), grads)[1])
+
+
+def nesterov_adam(grads):
+    m, v = 0, 0
+    for t, g in enumerate(np.float64(grads)):
+        fast, slow = 1 / min(2 + t / 10, 20), 1 / min(1 + t, 10 + t / 10, 100)
+        m, v = m + fast * (g - m), v + slow * (g**2 - v)
+        yield (m + fast * (g - m)) / np.sqrt(v)
+
+
+def test_vector_gets_nesterov_adam_with_a_growing_memory():
+    grads = RNG.normal(1, 1, (1000, 3)).astype("f")
+    ours = directions(fb.scale_by_matrix_adam(), grads)
+    np.testing.assert_allclose(ours, list(nesterov_adam(grads)), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8), (3, 8, 16), (16, 2, 4), (3, 3, 4, 8)])
+def test_large_networks_matrix_gets_the_polar_factor_of_adams_step(shape):
+    grads = RNG.normal(size=(5, *shape)).astype("f")
+    ours = directions(fb.scale_by_matrix_adam(False), grads)[-1].reshape(matrix_shape(shape))
+    for own, adam in zip(ours, list(nesterov_adam(grads))[-1].reshape(ours.shape), strict=True):
+        u, values, vt = np.linalg.svd(adam, full_matrices=False)
+        expected = 2 * np.sqrt((values**2).mean()) * u @ vt
+        assert np.linalg.norm(own - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_eigenbasis_whitens_correlated_gradients():
+    left, right = (np.linalg.qr(RNG.normal(size=(n, n)))[0] for n in (6, 4))
+    scales = np.outer(np.geomspace(1, 100, 6), np.geomspace(1, 10, 4))
+    noise = np.float32(left @ (scales * RNG.normal(size=(3000, 6, 4))) @ right.T)
+    sizes = (left.T @ directions(fb.scale_by_matrix_adam(), noise)[1000:] @ right).std(0)
+    assert sizes.max() < 3 * sizes.min()
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((), (1, 1, 1)),
+        ((7,), (1, 1, 7)),
+        ((12, 768, 3072), (12, 768, 3072)),
+        ((768, 12, 64), (1, 768, 768)),
+        ((3, 3, 64, 128), (1, 576, 128)),
+        ((128, 64, 3, 3), (1, 128, 576)),
+    ],
+)
+def test_matrix_shape(shape, expected):
+    assert matrix_shape(shape) == expected
+
+
+def test_large_networks_state_is_about_adams():
+    params = [jax.ShapeDtypeStruct((128, 128), "f")] * 64
+    states = (jax.eval_shape(tx.init, params) for tx in (fb.fbls(4), optax.adam(1)))
+    sizes = [sum(x.size for x in jax.tree.leaves(state)) for state in states]
+    assert sizes[0] < 1.01 * sizes[1]
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        jax.nn.initializers.normal(0.02),
+        jax.nn.initializers.uniform(),
+        jax.nn.initializers.orthogonal(),
+        jax.nn.initializers.zeros,
+    ],
+)
+def test_random_weights_are_told_from_trained_ones(init):
+    random = [init(jax.random.key(n), (64, n)) for n in (16, 64, 256)]
+    assert not looks_trained(random)
+    spike = [np.outer(*(RNG.normal(size=n) for n in w.shape)) for w in random]
+    assert looks_trained([w + (w.std() + 1e-3) * s for w, s in zip(random, spike, strict=True)])
+
+
+def warm_up(schedule):
+    steps = jnp.arange(2001)
+    ramp = fb.warmup_schedule(schedule)(steps) / fb.warmup_schedule(schedule, 0)(steps)
+    return float(1 / ramp[0])
+
+
+@pytest.mark.parametrize(("run", "length"), [(100, 32), (10_000, 500), (1_000_000, 2000)])
+def test_warm_up_lasts_a_twentieth_of_a_cosine_run_within_limits(run, length):
+    assert warm_up(optax.cosine_decay_schedule(1.0, run)) == pytest.approx(length, rel=0.1)
+
+
+def test_warm_up_changes_smoothly_with_the_schedules_floor():
+    below, above = (warm_up(optax.cosine_decay_schedule(1.0, 10_000, a)) for a in (0.49, 0.51))
+    assert above == pytest.approx(below, rel=0.1)
+
+
+def test_only_the_schedules_shape_counts():
+    unit, real = (optax.warmup_cosine_decay_schedule(0, peak, 70, 1000) for peak in (1.0, 3e-4))
+    steps = jnp.arange(1000)
+    np.testing.assert_allclose(*(fb.warmup_schedule(s)(steps) for s in (unit, real)), atol=1e-4)

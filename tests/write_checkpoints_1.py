@@ -1,0 +1,32 @@
+"""Run against the sources of format version 1: trains, and saves as users would."""
+
+import sys
+from pathlib import Path
+
+import flax.serialization
+import optax
+import orbax.checkpoint as ocp
+
+import fbls_jax as fb
+from tests import problem
+
+STEPS = 200
+OPTIMIZERS = {
+    "fbls": lambda: fb.fbls(2, optax.cosine_decay_schedule(1.0, 2 * STEPS), weight_decay=1e-3),
+    "fbls_sgd": lambda: fb.fbls_sgd(2, 0.25),
+    "chain": lambda: optax.chain(
+        fb.min_norm(2, normalization="running"),
+        optax.adam(0.01),
+        fb.scale_by_latent_linesearch(2, search_every=8),
+    ),
+}
+
+if __name__ == "__main__":
+    assert not hasattr(fb, "upgrade_state")
+    folder = Path(sys.argv[1])
+    for name, make in OPTIMIZERS.items():
+        params, state, _ = problem.train(make(), problem.make_params(), problem.make_batches(STEPS))
+        saved = {"params": params, "state": state}
+        (folder / f"{name}.msgpack").write_bytes(flax.serialization.to_bytes(saved))
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder / name, saved)
