@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from fbls_jax._base import _constants
@@ -13,30 +12,39 @@ from fbls_jax._base._trees import widen
 
 
 class ScaleByInitialSizeState(NamedTuple):
-    """State of `scale_by_initial_size`. The vectors have an entry for each array.
+    """State of `scale_by_initial_size`.
 
     Attributes:
-        sizes: a matrix's size at the start, and a vector's at the last search.
-        shares: the share of its size that the array's updates are multiplied by.
-        idle: the steps since the shares were last revised.
+        sizes: for each array, its size and the share of it that is in use. One vector for all the
+            arrays would give each a kernel of its own to compile.
+        idle: the steps since these were last revised.
     """
 
-    sizes: jax.Array
-    shares: jax.Array
+    sizes: Any
     idle: jax.Array
 
 
 def _is_vector(x: jax.Array) -> bool:
-    return min(matrix_shape(jnp.shape(x))[1:]) <= 1
+    return min(matrix_shape(x.shape)[1:]) <= 1
 
 
 @jax.jit
-def _size(x: jax.Array) -> jax.Array:
-    _, *sides = matrix_shape(x.shape)
+def _measure(x: jax.Array) -> jax.Array:
     if _is_vector(x):
         rms = jnp.sqrt((abs(widen(x)) ** 2).sum() / max(x.size, 1))
-        return jnp.maximum(_constants.VECTOR_SIZE, _constants.VECTOR_SHARE * rms).astype("f4")
-    return jnp.maximum(widen(x).std(), _constants.SMALLEST_GAIN / max(sides) ** 0.5).astype("f4")
+        size = jnp.maximum(_constants.VECTOR_SIZE, _constants.VECTOR_SHARE * rms)
+    else:
+        floor = _constants.SMALLEST_GAIN / max(matrix_shape(x.shape)[1:]) ** 0.5
+        size = jnp.maximum(widen(x).std(), floor)
+    return jnp.array([size, 1], jnp.float32)
+
+
+@jax.jit
+def _revise(sizes: jax.Array, update: jax.Array, x: jax.Array, steps: jax.Array) -> jax.Array:
+    """The share falls while the array stands still, and rises while it moves."""
+    size = _measure(x)[0] if _is_vector(x) else sizes[0]
+    share = sizes[1] + jnp.where((update != 0).any(), steps, -steps) / _constants.RELEASE_STEPS
+    return jnp.array([size, jnp.clip(share, 1 / _constants.RELEASE_STEPS, 1)], jnp.float32)
 
 
 def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
@@ -57,8 +65,7 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """
 
     def init_fn(params: optax.Params) -> ScaleByInitialSizeState:
-        sizes = jnp.array([_size(x) for x in jax.tree.leaves(params)], jnp.float32)
-        return ScaleByInitialSizeState(sizes, jnp.ones_like(sizes), jnp.zeros((), jnp.int32))
+        return ScaleByInitialSizeState(jax.tree.map(_measure, params), jnp.zeros((), jnp.int32))
 
     def update_fn(
         updates: optax.Updates,
@@ -68,18 +75,13 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
         search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByInitialSizeState]:
-        leaves, structure = jax.tree.flatten(updates)
-        factors = state.sizes * state.shares
-        scaled = [u * factors[i].astype(u.real.dtype) for i, u in enumerate(leaves)]
-        sizes, shares, idle = state.sizes, state.shares, state.idle + 1
-        if search is not False:
-            moving = jnp.array([(u != 0).any() for u in leaves], bool)
-            change = jnp.where(moving, idle, -idle) / _constants.RELEASE_STEPS
-            shares = jnp.clip(shares + change, 1 / _constants.RELEASE_STEPS, 1).astype(shares.dtype)
-            idle = jnp.zeros_like(idle)
-            vectors = {i: x for i, x in enumerate(jax.tree.leaves(params)) if _is_vector(x)}
-            if vectors:
-                sizes = sizes.at[np.array(list(vectors))].set(list(map(_size, vectors.values())))
-        return jax.tree.unflatten(structure, scaled), ScaleByInitialSizeState(sizes, shares, idle)
+        sizes, idle = state.sizes, state.idle + 1
+        scaled = jax.tree.map(lambda u, s: u * (s[0] * s[1]).astype(u.real.dtype), updates, sizes)
+        if search is False:
+            return scaled, ScaleByInitialSizeState(sizes, idle)
+        if params is None:
+            raise ValueError("params=None: scale_by_initial_size needs the parameters in `update`.")
+        sizes = jax.tree.map(lambda *arrays: _revise(*arrays, idle), sizes, updates, params)
+        return scaled, ScaleByInitialSizeState(sizes, jnp.zeros_like(idle))
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)

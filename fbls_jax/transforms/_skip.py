@@ -23,7 +23,7 @@ def undo_unless(taken: jax.Array, status: jax.Array, new_state: Any, state: Any)
             old = old._replace(
                 step_size=zero, learning_rate=zero, num_trials=new.num_trials, status=status
             )
-        return optax.tree.where(taken, new, old)
+        return new if new is old else optax.tree.where(taken, new, old)
 
     ours = CombineTasksState | ScaleByLatentLinesearchState
     return jax.tree.map(choose, new_state, state, is_leaf=lambda x: isinstance(x, ours))
