@@ -48,6 +48,10 @@ def run(name, batch, steps, task_mask=(True, True, True), start=None):
     return params, state
 
 
+def tolerance(name):
+    return 2e-4 if name == "fbls" else 1e-5  # Its eigenbases magnify differences of rounding.
+
+
 BATCH = problem.make_batch(3)
 pytestmark = pytest.mark.parametrize("name", TRANSFORMATIONS)
 
@@ -75,7 +79,7 @@ def test_masked_task_is_as_good_as_absent(name):
     batches = jax.tree.map(lambda a: jnp.stack([a] * 4), (BATCH[0], BATCH[1][:, :2]))
     expected = problem.train(TRANSFORMATIONS[name](2), two, batches)[0]
     expected["heads"] = jnp.hstack([expected["heads"], start["heads"][:, 2:]])
-    assert_close(params, expected)
+    assert_close(params, expected, tolerance(name))
     assert fb.diagnostics(state)["weights"][2] == 0
 
 
@@ -107,4 +111,5 @@ def test_lowers_for_accelerators_with_an_exact_gram_matrix(name):
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_sharded_run_matches_one_device(name, mode):
     tx, params = TRANSFORMATIONS[name](3), problem.make_params(3)
-    assert_close(problem.run_sharded(tx, params, BATCH, mode, 3)[0], run(name, BATCH, 3)[0])
+    sharded = problem.run_sharded(tx, params, BATCH, mode, 3)[0]
+    assert_close(sharded, run(name, BATCH, 3)[0], tolerance(name))

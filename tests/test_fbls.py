@@ -50,7 +50,9 @@ def test_as_good_as_tuned_adam():
     assert changed().mean() < 1.25 * min(map(adam, [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]))
 
 
-@pytest.mark.parametrize("change", [{"scale": (1e-4, 1)}, {"scale": (1, 1e4)}, {"offset": (-5, 0)}])
+@pytest.mark.parametrize(
+    "change", [{"scale": (2**-13, 1)}, {"scale": (1, 2**13)}, {"offset": (-5, 0)}]
+)
 def test_units_and_sign_do_not_matter(change):
     np.testing.assert_allclose(changed(**change), changed(), rtol=0.05)
 

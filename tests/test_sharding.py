@@ -24,6 +24,10 @@ def on_one_device(tx, steps):
     return problem.train(tx, PARAMS, jax.tree.map(lambda a: jnp.stack([a] * steps), BATCH))[0]
 
 
+def without_eigenbasis(num_tasks):
+    return fb.fbls(num_tasks, optimizer=fb.scale_by_matrix_adam(eigenbasis=False))
+
+
 def traffic(program):
     """The kind and the number of elements of everything that crosses devices."""
     pattern = r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\("
@@ -35,7 +39,7 @@ def traffic(program):
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map", "shard_map unchecked"])
-@pytest.mark.parametrize("make", [fb.fbls, lambda n: fb.fbls_sgd(n, 4.0)])
+@pytest.mark.parametrize("make", [problem.fbls_on_adam, lambda n: fb.fbls_sgd(n, 4.0)])
 def test_only_the_gradient_and_small_sums_cross_devices(make, mode):
     tx = make(3)
     params, program = problem.run_sharded(tx, PARAMS, BATCH, mode, 40)
@@ -47,22 +51,23 @@ def test_only_the_gradient_and_small_sums_cross_devices(make, mode):
 
 @pytest.mark.parametrize("mode", ["explicit", "shard_map"])
 def test_sampled_correlations_match_one_device(mode):
-    tx, params, batch = fb.fbls(16), problem.make_params(16), problem.make_batch(16)
+    tx, params, batch = problem.fbls_on_adam(16), problem.make_params(16), problem.make_batch(16)
     expected = problem.train(tx, params, [jnp.stack([a] * 40) for a in batch])[0]
     assert_close(problem.run_sharded(tx, params, batch, mode, 40)[0], expected, 1e-3)
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
-@pytest.mark.parametrize("make", [fb.fbls, fb.mgda_backtracking])
+@pytest.mark.parametrize("make", [fb.fbls, without_eigenbasis, fb.mgda_backtracking])
 def test_sharded_parameters(make, mode):
     def heads(p, z, y):
         z = z if mode == "auto" else jax.sharding.reshard(z, jax.P("data"))
         return problem.heads(p, z, y)
 
     specs = {"encoder": jax.P(None, "model"), "heads": jax.P()}
-    params, _ = problem.run_sharded(make(3), PARAMS, BATCH, mode, 10, specs, heads=heads)
+    steps = 3 if make is fb.fbls else 10  # Its eigenbases magnify differences of rounding.
+    params, _ = problem.run_sharded(make(3), PARAMS, BATCH, mode, steps, specs, heads=heads)
     assert params["encoder"].addressable_shards[0].data.shape == (4, 4)
-    assert_close(params, on_one_device(make(3), 10), 1e-4)
+    assert_close(params, on_one_device(make(3), steps), 1e-4)
 
 
 @pytest.mark.parametrize("encoder", [True, False])

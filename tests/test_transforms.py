@@ -11,7 +11,7 @@ import fbls_jax as fb
 from tests import problem
 from tests.problem import assert_close, searched
 
-TX, BATCHES = fb.fbls(2), problem.make_batches(45)
+TX, BATCHES = problem.fbls_on_adam(2), problem.make_batches(45)
 
 
 @functools.cache
@@ -76,3 +76,13 @@ def test_microbatches_save_memory():
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert memory(fb.microbatched(deep, 64)) < memory(deep) / 4
+
+
+def test_vmap_over_many_runs_with_eigenbases_ends():
+    starts = jax.tree.map(lambda *p: jnp.stack(p), *(problem.make_params(seed=s) for s in range(8)))
+    starts = {
+        "encoder": jnp.tile(starts["encoder"], 8),
+        "heads": jnp.tile(starts["heads"], (8, 1)) / 8,
+    }
+    losses = jax.vmap(lambda p: problem.train(fb.fbls(2), p, BATCHES)[2]["losses"])(starts)
+    assert (losses[:, -1] < losses[:, 0]).all()
