@@ -42,24 +42,23 @@ def main() -> None:
         return params, tx.init(params)
 
     @jax.jit
-    def step(params: Any, opt_state: Any, count: int) -> Any:
+    def draw(count: int) -> tuple[jax.Array, jax.Array]:
         key = jax.random.fold_in(jax.random.key(1), count)
         x = jax.random.normal(key, (args.batch_size, 4), out_sharding=jax.P("data"))
-        y = jnp.stack([jnp.sin(x[:, 0] + x[:, 1]), jnp.tanh(x[:, 2] * x[:, 3])], axis=1)
-        losses, jac = fb.linearize(
-            lambda p: encoder.apply(p[0], x),
-            lambda p, z: optax.squared_error(jnp.asarray(heads.apply(p[1], z)), y).mean(0),
-            params,
-        )
-        updates, opt_state = tx.update(jac, opt_state, params, jacobian=jac)
-        return optax.apply_updates(params, updates), opt_state, losses
+        return x, jnp.stack([jnp.sin(x[:, 0] + x[:, 1]), jnp.tanh(x[:, 2] * x[:, 3])], axis=1)
+
+    step = fb.make_step(
+        lambda p, x, y: encoder.apply(p[0], x),
+        lambda p, z, x, y: optax.squared_error(jnp.asarray(heads.apply(p[1], z)), y).mean(0),
+        tx,
+    )
 
     with jax.set_mesh(
         jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Explicit,))
     ):
         params, opt_state = init()
         for count in range(args.steps):
-            params, opt_state, losses = step(params, opt_state, count)
+            params, opt_state, losses = step(params, opt_state, *draw(count))
     if jax.process_index() == 0:
         print(f"{jax.process_count()} process(es), {jax.device_count()} device(s)")
         for task, loss in enumerate(losses.tolist()):

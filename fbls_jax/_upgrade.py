@@ -108,14 +108,19 @@ def _search_from_1(
 
 
 def _multitask_from_1(fresh: MultitaskState, saved: dict[str, Any], where: str) -> MultitaskState:
-    """Version 1's optimisers were chains of a weighting, Adam or a sign flip, and a search."""
+    """Version 1's optimisers were chains of a weighting, an optimiser and a search."""
     if not saved.keys() <= {"0", "1", "2"}:
         raise _mismatch(where, f"has the entries {list(saved)}, and is no optimiser's state")
     weighting = _fill(fresh.weighting, saved.get("0"), f"{where}/0")
     search = _fill(fresh.search, saved.get("2"), f"{where}/2")
-    if search.memory is None:
-        return fresh._replace(weighting=weighting, search=search)
-    adam = _entries(saved.get("1"), f"{where}/1")
+    adam = _entries(saved.get("1") or {}, f"{where}/1")
+    if "mu" not in adam:
+        optimizer = _fill(fresh.optimizer, adam, f"{where}/1")
+        return fresh._replace(weighting=weighting, optimizer=optimizer, search=search)
+    if search is None or search.memory is None:
+        raise _mismatch(
+            where, "is the state of fbls, and this optimiser has no search like its own"
+        )
     kinds = ScaleByMatrixAdamState | optax.ScaleByAdamState
 
     def with_moments(state: Any) -> Any:

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.serialization
 import jax
 import orbax.checkpoint as ocp
+import pytest
 
 import fbls_jax as fb
 from tests import problem
@@ -39,9 +41,17 @@ def test_run_resumed_in_a_new_process_is_the_same(tmp_path):
     problem.assert_same_bits(restore(tmp_path / "second"), advance(fresh(), 0, 70))
 
 
+@pytest.mark.parametrize("make", [fb.fbls, fb.mgda_backtracking])
+def test_upgrade_leaves_the_present_layout_as_it_is(make):
+    tx, params = make(2), problem.make_params(dtype="bfloat16")
+    state = jax.tree.map(lambda x: (x + 1).astype(x.dtype), tx.init(params))
+    saved = flax.serialization.msgpack_restore(flax.serialization.to_bytes(state))
+    problem.assert_same_bits(fb.upgrade_state(saved, tx, params), state)
+
+
 def test_layout_is_the_released_one():
     """A change here breaks users' checkpoints, and needs a migration."""
-    params = {"w": jax.numpy.zeros(5)}
+    params = {"w": jax.numpy.zeros((5, 3)), "b": jax.numpy.zeros(3, "bfloat16")}
     optimizers = fb.fbls(2), fb.fbls_sgd(2, 1.0), fb.mgda_backtracking(2)
     names = "fbls", "fbls_sgd", "mgda_backtracking"
     layout = [

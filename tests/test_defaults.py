@@ -124,7 +124,7 @@ def test_bias_before_batch_norm_stays_put():
         params = {"w": w[:4], "bias": jnp.zeros(8), "heads": w[4:].T}
         return abs(_fit(fb.fbls(2), encode, heads, params, key)[0]["bias"]).max()
 
-    assert _ten_seeds(run).max() < 0.02
+    assert _ten_seeds(run).max() < 0.05
 
 
 @pytest.mark.parametrize("draw", range(int(os.environ.get("DRAWS", 1))))

@@ -74,7 +74,7 @@ def test_batch_statistics_advance_once_a_step(finished):
     expected = np.zeros(3)
     for step in range(12):
         expected = 0.9 * expected + 0.1 * X[batch_indices(22, OPTIONS, step)].mean(axis=0)
-    stats = runs.restore_state(finished[0], None)["stats"]["batch_stats"]
+    stats = runs.restore_state(finished[0])["stats"]["batch_stats"]
     np.testing.assert_allclose(stats["bottom"]["BatchNorm_0"]["mean"], expected, rtol=1e-5)
 
 
@@ -111,6 +111,14 @@ def test_other_settings_leave_a_run_alone(finished, experiment, options, message
             directory,
         )
     assert {path: path.read_bytes() for path in directory.glob("*.*")} == before
+
+
+def test_a_run_that_keeps_skipping_stops_with_the_cause(tmp_path):
+    broken = dataclasses.replace(EXPERIMENT, train=Arrays(X, np.nan * DATA.targets))
+    with pytest.raises(runs.RunError, match="not moved for 50 steps: a loss or a gradient is NaN"):
+        training.train(
+            broken, training.Options("mgda_ub", steps=99, batch_size=5, eval_every=99), tmp_path
+        )
 
 
 def test_a_folder_with_other_files_is_refused(tmp_path):

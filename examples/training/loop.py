@@ -9,15 +9,27 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+import fbls_jax as fb
 from examples.data.dataset import Dataset
 from examples.training import runs
 from examples.training.options import Options
 from examples.training.plots import plot_run
-from examples.training.step import Experiment, State, init, multi_task_step, summed_loss_step
+from examples.training.step import Experiment, State, Step, init, multi_task_step, summed_loss_step
+
+_STEPS_TO_COMPILE = 18  # The first 17 search.
+_MOST_SKIPPED = 50
+_CAUSES = {
+    fb.SearchStatus.NONFINITE: "a loss or a gradient is NaN or infinite",
+    fb.SearchStatus.NO_STEP: "the gradient or the rate is zero",
+    fb.SearchStatus.OUT_OF_TRIALS: "every step size that the search tries raises a loss",
+    fb.SearchStatus.NOT_DESCENT: "the direction raises a loss",
+    fb.SearchStatus.UNVERIFIED: "steps that pass on the latent fail on the real encoder",
+}
 
 
 def batch_indices(size: int, options: Options, step: int) -> np.ndarray:
@@ -55,6 +67,23 @@ def _test(
     return {name: float(value) for name, value in experiment.metrics_fn(predictions).items()}
 
 
+def _compile(step: Step, state: State, x: Any, y: Any) -> None:
+    """Runs each of the step's programs on a copy, so that the clocks count only training."""
+    state = jax.tree.map(jnp.copy, state)
+    for _ in range(_STEPS_TO_COMPILE if isinstance(state.opt_state, fb.MultitaskState) else 1):
+        state, _ = step(state, x, y)
+
+
+def _check_progress(log: dict[str, Any], step: int) -> None:
+    """Stops a run whose optimiser keeps refusing its steps."""
+    if (skipped := int(log.get("skipped_in_a_row", 0))) >= _MOST_SKIPPED:
+        status = fb.SearchStatus(int(log.get("status", fb.SearchStatus.NONFINITE)))
+        raise runs.RunError(
+            f"At step {step} the parameters have not moved for {skipped} steps: {_CAUSES[status]} "
+            f"({status.name}). The last checkpoint is kept."
+        )
+
+
 def _resume(
     experiment: Experiment, options: Options, directory: Path, history: runs.History, steps: int
 ) -> None:
@@ -67,10 +96,11 @@ def _resume(
     key = jax.random.key(options.seed, impl="rbg")
     state = jax.jit(functools.partial(init, experiment.model, tx))(key, x[:1])
     if done:
-        state = runs.restore_state(directory, state)
-    step_fn = summed_loss_step if options.optimizer == "adam" else multi_task_step
-    # Compiled ahead of time, so that the clocks below count only training.
-    step = jax.jit(functools.partial(step_fn, experiment, tx)).lower(state, x, y).compile()
+        saved = runs.restore_state(directory)
+        opt_state = fb.upgrade_state(saved["opt_state"], tx, saved["params"])
+        state = State(saved["params"], saved["stats"] or {}, opt_state)
+    step = (summed_loss_step if options.optimizer == "adam" else multi_task_step)(experiment, tx)
+    _compile(step, state, x, y)
     predict = jax.jit(experiment.model.apply)
 
     with tqdm(desc=options.label, initial=done, total=steps, unit="step", mininterval=1) as bar:
@@ -79,10 +109,12 @@ def _resume(
             for index in range(done, min(done + (options.eval_every or epoch), steps)):
                 # The next batch loads while the device is still busy with the last step.
                 batch = experiment.train.take(batch_indices(size, options, index))
-                state, log = step(jax.block_until_ready(state), *batch)
+                state, log = step(state, *batch)
+                if logs:
+                    _check_progress(jax.block_until_ready(logs[-1]), index)
                 logs.append(log)
                 bar.update()
-            jax.block_until_ready(state)
+            _check_progress(jax.block_until_ready(logs[-1]), done + len(logs))
             clocks = {
                 "seconds": time.perf_counter() - wall,
                 "cpu_seconds": time.process_time() - cpu,

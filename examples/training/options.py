@@ -17,7 +17,7 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "fbls": lambda tasks, rate, steps: fb.fbls(tasks, optax.cosine_decay_schedule(1.0, steps)),
     "fbls_sgd": lambda tasks, rate, steps: fb.fbls_sgd(tasks, rate),
     "mgda_backtracking": lambda tasks, rate, steps: fb.mgda_backtracking(tasks, rate),
-    "mgda_ub": lambda tasks, rate, steps: optax.chain(fb.min_norm(tasks), optax.sgd(rate)),
+    "mgda_ub": lambda tasks, rate, steps: fb.multitask(fb.min_norm(tasks), optax.sgd(rate)),
     "adam": lambda tasks, rate, steps: _adam(rate, steps),
 }
 DEFAULT_RATES = {"fbls_sgd": 1.0, "mgda_backtracking": 1.0, "mgda_ub": 0.1, "adam": 3e-3}

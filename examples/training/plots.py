@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 _PANELS = [
     ("loss", "Training loss", "log"),
     ("weight", "Task weight", "linear"),
-    ("step_size", "Step size chosen by the search", "log"),
+    ("learning_rate", "Learning rate", "log"),
 ]
 
 

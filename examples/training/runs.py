@@ -63,8 +63,8 @@ def restore_history(directory: Path) -> History:
         ]
 
 
-def restore_state(directory: Path, like: Any) -> Any:
-    """Returns the state at the last checkpoint, with the structure of `like`."""
-    items = ocp.args.Composite(state=ocp.args.StandardRestore(like))
+def restore_state(directory: Path) -> Any:
+    """Returns the state at the last checkpoint, as dicts and lists."""
+    items = ocp.args.Composite(state=ocp.args.StandardRestore())
     with _checkpoints(directory) as checkpoints:
         return checkpoints.restore(None, args=items)["state"]

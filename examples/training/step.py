@@ -54,36 +54,47 @@ def init(model: nn.Module, tx: optax.GradientTransformation, key: jax.Array, x: 
     return State(params, stats, tx.init(params))
 
 
-def multi_task_step(
-    experiment: Experiment, tx: Any, state: State, x: Any, y: Any
-) -> tuple[State, dict[str, Any]]:
+Step = Callable[[State, Any, Any], tuple[State, dict[str, Any]]]
+
+
+def multi_task_step(experiment: Experiment, tx: Any) -> Step:
     """Updates the state with an optimiser of `fbls_jax`, and returns the values to log."""
-    params, stats, opt_state = state
     apply, mask_fn = experiment.model.apply, experiment.task_mask_fn
-    losses, jac, stats = fb.linearize(
-        lambda p: apply({"params": p, **stats}, x, method="encode", mutable="batch_stats"),
-        lambda p, z: experiment.losses_fn(apply({"params": p}, z, method="heads"), y),
-        params,
+    update = fb.make_step(
+        lambda p, stats, x, y: apply(
+            {"params": p, **stats}, x, method="encode", mutable="batch_stats"
+        ),
+        lambda p, z, stats, x, y: experiment.losses_fn(apply({"params": p}, z, method="heads"), y),
+        tx,
         has_aux="encoder",
+        task_mask_fn=(lambda stats, x, y: mask_fn(y)) if mask_fn else None,
     )
-    task_mask = mask_fn(y) if mask_fn else None
-    updates, opt_state = tx.update(jac, opt_state, params, jacobian=jac, task_mask=task_mask)
-    log = fb.diagnostics(opt_state)
-    log = {"loss": jnp.asarray(losses), "weight": log.pop("weights"), **log}
-    return State(optax.apply_updates(params, updates), stats, opt_state), log
+
+    @jax.jit
+    def to_log(losses: Any, opt_state: optax.OptState) -> dict[str, Any]:
+        log = fb.diagnostics(opt_state)
+        return {"loss": jnp.asarray(losses), "weight": log.pop("weights"), **log}
+
+    def step(state: State, x: Any, y: Any) -> tuple[State, dict[str, Any]]:
+        params, opt_state, losses, stats = update(state.params, state.opt_state, state.stats, x, y)
+        return State(params, stats, opt_state), to_log(losses, opt_state)
+
+    return step
 
 
-def summed_loss_step(
-    experiment: Experiment, tx: Any, state: State, x: Any, y: Any
-) -> tuple[State, dict[str, Any]]:
+def summed_loss_step(experiment: Experiment, tx: Any) -> Step:
     """The baseline: like `multi_task_step`, with a plain optimiser on the sum of the losses."""
 
-    def total_loss(params: Any) -> tuple[jax.Array, Any]:
-        variables = {"params": params, **state.stats}
-        outputs, stats = experiment.model.apply(variables, x, mutable="batch_stats")
+    def total_loss(params: Any, stats: Any, x: Any, y: Any) -> tuple[jax.Array, Any]:
+        outputs, stats = experiment.model.apply(
+            {"params": params, **stats}, x, mutable="batch_stats"
+        )
         losses = jnp.asarray(experiment.losses_fn(outputs, y))
         return losses.sum(), (losses, stats)
 
-    grads, (losses, stats) = jax.grad(total_loss, has_aux=True)(state.params)
-    updates, opt_state = tx.update(grads, state.opt_state, state.params)
-    return State(optax.apply_updates(state.params, updates), stats, opt_state), {"loss": losses}
+    def step(state: State, x: Any, y: Any) -> tuple[State, dict[str, Any]]:
+        grads, (losses, stats) = jax.grad(total_loss, has_aux=True)(state.params, state.stats, x, y)
+        updates, opt_state = tx.update(grads, state.opt_state, state.params)
+        return State(optax.apply_updates(state.params, updates), stats, opt_state), {"loss": losses}
+
+    return jax.jit(step, donate_argnums=0)

@@ -12,6 +12,8 @@ LARGEST_NORM = 20.0
 """In running means. A gradient beyond this is a bad batch, and is clipped."""
 NOISE_PROBE = 2.0**-10
 """The relative change of the latent that tells a smooth loss from rounding noise."""
+NOISE_MEMORY = 3
+"""In searches. Noise passes that probe by chance about one time in ten."""
 
 # The direction.
 
@@ -52,7 +54,8 @@ ORTHOGONAL_GAIN = 2.0
 MAX_LEARNING_RATE = 0.1
 """An array's step over its size. One value serves every network that starts from random weights."""
 SMALLEST_GAIN = 0.3
-"""A matrix that starts below this over √(its longer side) is sized as if it started there."""
+"""A matrix that starts below this over √fan-in is sized as if it started there. Either side may
+hold the inputs, so their geometric mean stands for the fan-in."""
 VECTOR_SIZE = 0.1
 """Biases and gains start at 0 or 1, which says nothing of how far they must move."""
 VECTOR_SHARE = 0.125

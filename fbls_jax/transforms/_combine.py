@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count, check_range
 from fbls_jax._base._tasks import per_task, task_mask_vector
 from fbls_jax._base._trees import scalar_dtype, squared_norm
@@ -31,7 +32,7 @@ class Review(NamedTuple):
 
     Attributes:
         solution: the exact min-norm weights of all the tasks, which later steps start from.
-        noise: which losses were only rounding noise.
+        noise: for each loss, the searches to go until it no longer counts as rounding noise.
     """
 
     solution: jax.Array
@@ -193,7 +194,9 @@ def _combine(
             stationarity=jnp.zeros((), zeros.dtype),
             active=jnp.ones(num_tasks, bool),
             history=GradientHistory.init(num_tasks, zeros.dtype) if running else None,
-            review=Review(jnp.ones_like(zeros), jnp.zeros(num_tasks, bool)) if running else None,
+            review=Review(jnp.ones_like(zeros), jnp.zeros(num_tasks, jnp.int32))
+            if running
+            else None,
             nonfinite_count=jnp.zeros((), jnp.int32),
             weighting_info=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info),
             weighting_state=jax.tree.map(lambda x, like: x.astype(like.dtype), own, own_like),
@@ -217,7 +220,7 @@ def _combine(
             if search:
                 assert state.history is not None
                 solution, info = frank_wolfe(
-                    gramian, mask=(state.history.steps > 0) & ~review.noise
+                    gramian, mask=(state.history.steps > 0) & (review.noise == 0)
                 )
                 review = review._replace(solution=solution)
         else:
@@ -265,7 +268,7 @@ def _combine(
             losses = jnp.where(present, losses, 0).astype(dtype)
             finite &= jnp.isfinite(losses).all()
 
-        active = present & ~penalty & (True if state.review is None else ~state.review.noise)
+        active = present & ~penalty & (True if state.review is None else state.review.noise == 0)
         gramian, norms = _gram.as_gramian(gramian, active)[0], jnp.where(active, norms, 0)
         balanced = active if normalization == "none" else active & (norms > 0)
         if history is None:
@@ -280,7 +283,8 @@ def _combine(
         stepped = state._replace(active=active, history=history)
         stepped = weigh(gramian, stepped, None if whole else balanced, losses, named, search)
         if search and stepped.review is not None and jacobian is not None:
-            noise = only_rounding(jacobian, raw_norms)
+            noise = jnp.maximum(stepped.review.noise - 1, 0)
+            noise = jnp.where(only_rounding(jacobian, raw_norms), _constants.NOISE_MEMORY, noise)
             stepped = stepped._replace(review=stepped.review._replace(noise=noise))
 
         own = stepped.weights * scales

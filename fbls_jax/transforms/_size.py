@@ -1,5 +1,6 @@
 """Measuring each array's step against the array's own size."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +35,7 @@ def _measure(x: jax.Array) -> jax.Array:
         rms = jnp.sqrt((abs(widen(x)) ** 2).sum() / max(x.size, 1))
         size = jnp.maximum(_constants.VECTOR_SIZE, _constants.VECTOR_SHARE * rms)
     else:
-        floor = _constants.SMALLEST_GAIN / max(matrix_shape(x.shape)[1:]) ** 0.5
+        floor = _constants.SMALLEST_GAIN / math.prod(matrix_shape(x.shape)[1:]) ** 0.25
         size = jnp.maximum(widen(x).std(), floor)
     return jnp.array([size, 1], jnp.float32)
 
@@ -50,7 +51,7 @@ def _revise(sizes: jax.Array, update: jax.Array, x: jax.Array, steps: jax.Array)
 def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """Multiplies each array's update by the array's size at the start, so one rate suits them all.
 
-    A matrix's size is its standard deviation, and at least 0.3/√(its longer side). A vector's is
+    A matrix's size is its standard deviation, and at least 0.3/⁴√(rows × columns). A vector's is
     0.1, or an eighth of its present root mean square if that is more, so that it can travel far.
     An array whose update is zero for a while, such as a frozen one, warms up once it moves.
 
