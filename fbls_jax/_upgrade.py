@@ -44,9 +44,9 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
             or np.shape(saved) != fresh.shape
         ):
             raise _mismatch(where, f"is not an array of shape {fresh.shape}")
-        value = jnp.array(saved, fresh.dtype)
-        return (
-            jax.device_put(value, fresh.sharding) if getattr(fresh, "committed", False) else value
+        placed = isinstance(fresh, jax.Array) and fresh.committed
+        return jnp.array(
+            saved, fresh.dtype, device=getattr(fresh, "sharding", None) if placed else None
         )
     entries = _entries(saved, where)
     if isinstance(fresh, MultitaskState) and "cycle" not in entries:

@@ -36,7 +36,7 @@ def apply_jacobian(
         The state after one step.
     """
     fp8 = isinstance(state.params, Mapping) and OVERWRITE_WITH_GRADIENT in state.params
-    params = state.params
+    params: Any = state.params
     if fp8:  # These variables take their own gradients as new values, and are not optimised.
         ones = jax.numpy.ones_like(jacobian.values)
         _, pullback = jax.vjp(lambda p: jacobian.evaluate(p, *jacobian.encode(p)), params)

@@ -119,6 +119,10 @@ def update(
     optimizer.update(model, grads, jacobian=jacobian, **extra_args)
 
 
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, nnx.Variable)
+
+
 def make_step(
     encoder_fn: Callable[..., Any] | None,
     heads_fn: Callable[..., Any],
@@ -138,7 +142,7 @@ def make_step(
         `step(*batch) -> losses`, or `(losses, aux)` with `has_aux`.
     """
     graph, state = nnx.split((model, optimizer))
-    nodes, structure = jax.tree.flatten(state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    nodes, structure = jax.tree.flatten(state, is_leaf=_is_variable)
     variables = [node for node in nodes if isinstance(node, nnx.Variable)]
     cycle = find_cycle(optimizer.opt_state)
     place = next((i for i, variable in enumerate(variables) if variable is cycle), None)
@@ -152,7 +156,7 @@ def make_step(
         _refuse_closure(jacobian, _functional(model, opt.wrt)[0])
         mask = task_mask_fn(*batch) if task_mask_fn else None
         update(opt, module, jacobian, task_mask=mask, search=search)
-        stepped = structure.flatten_up_to(nnx.state(copies))
+        stepped = jax.tree.leaves(nnx.state(copies), is_leaf=_is_variable)
         values = [x.get_raw_value() for x in stepped if isinstance(x, nnx.Variable)]
         return values, (losses, *aux) if aux else losses
 

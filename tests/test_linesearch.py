@@ -184,3 +184,15 @@ def test_rate_does_not_run_away_when_the_latent_collapses():
     encode = lambda p, x: jnp.tanh(30 + x @ p["encoder"])  # noqa: E731
     log = problem.train(tx, problem.make_params(), problem.make_batches(100), encode=encode)[2]
     assert 0 < log["step_size"].max() < 0.0501
+
+
+def test_latent_array_with_no_spread_does_not_hold_the_rate_down():
+    def encode(p, x):
+        return problem.encode(p, x), jnp.full(len(x), p["temperature"])
+
+    def heads(p, z, y):
+        return problem.heads(p, z[0] * z[1][:, None], y)
+
+    params, tx = {**problem.make_params(), "temperature": jnp.ones(())}, problem.fbls_on_adam(2)
+    log = problem.train(tx, params, problem.make_batches(100), encode=encode, heads=heads)[2]
+    assert log["step_size"].mean() > 0.05

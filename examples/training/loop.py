@@ -105,7 +105,8 @@ def _resume(
 
     with tqdm(desc=options.label, initial=done, total=steps, unit="step", mininterval=1) as bar:
         while done < steps:
-            logs, wall, cpu = [], time.perf_counter(), time.process_time()
+            logs: list[dict[str, Any]] = []
+            wall, cpu = time.perf_counter(), time.process_time()
             for index in range(done, min(done + (options.eval_every or epoch), steps)):
                 # The next batch loads while the device is still busy with the last step.
                 batch = experiment.train.take(batch_indices(size, options, index))

@@ -76,8 +76,8 @@ FIRST_SEARCHES = 16
 """The first steps all search, so that the rate is known before the warm-up ends."""
 RADIUS = 1.0
 """A step may not replace the latent outright. Random weights need no tighter limit."""
-PRETRAINED_RADIUS = 0.1
-"""Trained features survive steps that move them by a tenth of their spread."""
+PRETRAINED_RADIUS = 0.3
+"""Trained features survive steps that move them by this share of their spread."""
 TRAINED_SPIKINESS = 1.25
 """Random matrices score at most 1, and those of trained networks from 1.1 to 4.5."""
 PARAMETER_GAIN = 3.0

@@ -21,8 +21,8 @@ class Line(NamedTuple):
         losses_at: the losses by the model.
         real_losses_at: the losses by the real encoder.
         slopes: the derivatives of `losses_at` at zero.
-        speed: how far the latent moves per unit of step size, as a fraction of its spread. Of
-            several arrays the fastest counts, so that a large still one hides nothing.
+        speed: how far the latent moves per unit of step size, as a fraction of its spread. An
+            array that stands still is left out, so that a large one hides nothing.
         rounding: the relative change in a loss that rounding alone can make.
     """
 
@@ -60,8 +60,11 @@ def model_line(
         return jacobian.evaluate(trial, *jacobian.encode(trial))
 
     if latent:
-        speeds = (_speed(jacobian, z, v) for z, v in zip(latent, velocity, strict=True))
-        speed = jnp.stack(list(speeds)).max()
+        spreads = jnp.array(
+            [[_spread(jacobian, x) for x in arrays] for arrays in (velocity, latent)]
+        )
+        moving, still = spreads.sum(1, where=spreads[0] != 0)
+        speed = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
     else:
         speed = _constants.PARAMETER_GAIN * jnp.sqrt(squared_norm(updates) / squared_norm(params))
     slopes = jacobian.slopes(velocity, updates)
@@ -71,9 +74,7 @@ def model_line(
     return Line(model_at, real_losses_at, slopes, speed, rounding)
 
 
-def _speed(jacobian: Jacobian, z: jax.Array, velocity: jax.Array) -> jax.Array:
-    """‖velocity‖ over the spread of `z` about its mean, since an offset carries no information."""
-    total, count = jacobian.psum((widen(z).sum(), z.size))
-    spread = squared_norm(widen(z) - total / count) if count > 1 else squared_norm(z)
-    moving, spread = jacobian.psum((squared_norm(velocity), spread))
-    return jnp.where(moving == 0, 0, jnp.sqrt(moving / spread))
+def _spread(jacobian: Jacobian, x: jax.Array) -> jax.Array:
+    """The squared distance of `x` from its mean, since an offset carries no information."""
+    total, count = jacobian.psum((widen(x).sum(), x.size))
+    return jacobian.psum(squared_norm(widen(x) - total / count if count > 1 else x))

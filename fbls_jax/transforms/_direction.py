@@ -30,7 +30,7 @@ class ScaleByMatrixAdamState(NamedTuple):
         sides: the eigenbases of a small network's matrices, by the position of the leaf.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: optax.Updates
     nu: optax.Updates
     floor: jax.Array

@@ -57,16 +57,16 @@ def scale_by_multipliers(multipliers: Any | Callable[[Any], Any]) -> optax.Gradi
 
     def scale(updates: Any, params: Any) -> Any:
         # A tree can be callable too, as an Equinox module is.
-        is_function = callable(multipliers) and not jax.tree.structure(multipliers).children()
-        tree = multipliers(params) if is_function else multipliers
+        is_function = callable(multipliers) and jax.tree_util.all_leaves([multipliers])
+        factors = multipliers(params) if is_function else multipliers
+        structure: Any = jax.tree.structure(factors)
         try:
-            parts = jax.tree.structure(tree).flatten_up_to(updates)
+            parts = structure.flatten_up_to(updates)
         except ValueError as error:
             raise ValueError(
                 f"multipliers is not a tree prefix of params: {str(error)[:300]} Give a number for "
                 "every part, 1 for those to leave as they are."
             ) from None
-        scaled = map(scale_part, jax.tree.leaves(tree), parts)
-        return jax.tree.unflatten(jax.tree.structure(tree), scaled)
+        return structure.unflatten(map(scale_part, jax.tree.leaves(factors), parts))
 
     return optax.stateless(scale)

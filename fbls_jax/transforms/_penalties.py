@@ -23,7 +23,7 @@ def named_penalties(penalties: Any, num_tasks: int, losses: Any) -> np.ndarray:
         if names is not None and key in names:
             flags[names.index(key)] = True
         elif names is None and _is_position(key, num_tasks):
-            flags[key] = True
+            flags[int(key)] = True
         else:
             choices = f"positions below {num_tasks}" if names is None else f"names among {names}"
             raise ValueError(f"penalties holds {key!r}, which is not a loss: pass {choices}.")
@@ -33,7 +33,7 @@ def named_penalties(penalties: Any, num_tasks: int, losses: Any) -> np.ndarray:
 
 
 def _is_position(key: Any, size: int) -> bool:
-    return isinstance(key, int | np.integer) and not isinstance(key, bool) and -size <= key < size
+    return not isinstance(key, bool) and key in range(-size, size)
 
 
 def plain_coefficient(coefficients: jax.Array, norms: jax.Array) -> jax.Array:

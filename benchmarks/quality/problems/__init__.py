@@ -102,13 +102,16 @@ def _copies_count_once(outputs: list[jax.Array], y: jax.Array) -> jax.Array:
     return jnp.append(losses[:_COPIES].mean(), losses[_COPIES:])
 
 
+def _variants(shape: tuple[int, int, int, int]) -> dict[str, Problem]:
+    return {
+        "bytes_lecun": _bytes(shape, 1000, (4.6e-3, 0.01), lecun=True),
+        "bytes_tied": _bytes(shape, 1000, (2.2e-3, 4.6e-3), tied=True, held_out=True),
+        "bytes_scan": _bytes(shape, 1000, (2.2e-3, 4.6e-3), scan=True),
+    }
+
+
 _SMALL_BYTES = (128, 4, 64, 16)
-_BYTES_128 = {
-    "bytes_128": _bytes(_SMALL_BYTES, 1000, (2.2e-3, 4.6e-3)),
-    "bytes_lecun": _bytes(_SMALL_BYTES, 1000, (4.6e-3, 0.01), lecun=True),
-    "bytes_tied": _bytes(_SMALL_BYTES, 1000, (2.2e-3, 4.6e-3), tied=True, held_out=True),
-    "bytes_scan": _bytes(_SMALL_BYTES, 1000, (2.2e-3, 4.6e-3), scan=True),
-}
+_BYTES_128 = _bytes(_SMALL_BYTES, 1000, (1e-3, 4.6e-3))
 
 SMALL = {
     "sarcos": _supervised(
@@ -232,14 +235,16 @@ SMALL = {
     "allen_cahn": _pde("allen_cahn", 32, 3, 64, 2000, 0.022, held_out=True),
     "kovasznay": _pde("kovasznay", 32, 3, 128, 3000, 0.022, held_out=True),
     "embedding": _embedding(65_536, 16, 256, 1000),
-    **_BYTES_128,
+    **_variants((64, 3, 32, 16)),
+    "bytes_128": _BYTES_128,
     "resnet": _resnet(8, 32, 600, (0.01, 0.01)),
     "minilm_lora": _minilm(8, 32, 500, 150, lora=True),
     "minilm": _minilm(8, 32, 500, 150, lora=False),
 }
 
 LARGE = {
-    **_BYTES_128,
+    "bytes_128": _BYTES_128,
+    **_variants(_SMALL_BYTES),
     "embedding": _embedding(1_048_576, 32, 4096, 1000),
     "helmholtz": _pde("helmholtz", 128, 4, 1024, 6000, 4.6e-3),
     "wave": _pde("wave", 128, 4, 1024, 6000, 4.6e-3),
