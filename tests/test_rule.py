@@ -41,7 +41,7 @@ def test_large_networks_matrix_gets_the_polar_factor_of_adams_step(shape):
     ours = directions(fb.scale_by_matrix_adam(False), grads)[-1].reshape(matrix_shape(shape))
     for own, adam in zip(ours, list(nesterov_adam(grads))[-1].reshape(ours.shape), strict=True):
         u, values, vt = np.linalg.svd(adam, full_matrices=False)
-        expected = 2 * np.sqrt((values**2).mean()) * u @ vt
+        expected = 3 * np.sqrt((values**2).mean()) * u @ vt
         assert np.linalg.norm(own - expected) < 0.05 * np.linalg.norm(expected)
 
 

@@ -46,7 +46,7 @@ USES_PER_SIDE = 4
 """With this many rows of batch for each of a matrix's, orthogonalising doubles a step's work."""
 PLAIN_SIDE = 128
 """Beyond this, Adam's own step shrinks with the root of the side, as its entries act in concert."""
-ORTHOGONAL_GAIN = 2.0
+ORTHOGONAL_GAIN = 3.0
 """An orthogonalised step has no dominant direction to overshoot in, and so can be longer."""
 
 # The rate.

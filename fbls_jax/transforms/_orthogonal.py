@@ -37,7 +37,7 @@ def _even_out(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def orthogonalize(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Gives each matrix equal singular values, and twice its norm if it is of full rank."""
+    """Gives each matrix equal singular values, and three times its norm if it is of full rank."""
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         groups[x.shape, x.dtype].append(i)
