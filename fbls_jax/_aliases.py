@@ -101,7 +101,7 @@ def fbls(
         raise ValueError("priorities belong to the min-norm weighting: leave out weighting=.")
     rule = optax.chain(
         optax.identity() if clip is None else optax.clip_by_global_norm(clip),
-        optimizer or scale_by_matrix_adam(),
+        optimizer or scale_by_matrix_adam(pretrained=pretrained),
         decay_moving_weights(weight_decay, mask),
         scale_by_initial_size(),
         scale_by_multipliers(multipliers),

@@ -45,6 +45,12 @@ def test_large_networks_matrix_gets_the_polar_factor_of_adams_step(shape):
         assert np.linalg.norm(own - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_trained_matrix_gets_adams_own_step():
+    grads, tx = RNG.normal(size=(5, 32, 32)).astype("f"), fb.scale_by_matrix_adam(False)
+    grads[0] += np.outer(*RNG.normal(size=(2, 32)))  # This is also what `init` is given.
+    np.testing.assert_allclose(directions(tx, grads), list(nesterov_adam(grads)), atol=1e-4)
+
+
 def test_eigenbasis_whitens_correlated_gradients():
     left, right = (np.linalg.qr(RNG.normal(size=(n, n)))[0] for n in (6, 4))
     scales = np.outer(np.geomspace(1, 100, 6), np.geomspace(1, 10, 4))

@@ -16,7 +16,7 @@ from benchmarks.quality.steps import Run
 
 _CURVE_POINTS = 20
 _CURVE_STEPS = 8  # That each point of the curve averages.
-_WARM_UP = 66  # Steps by which a searching optimiser has used each of its programs.
+_WARM_UP = 18  # Steps by which a searching optimiser has used each of its programs.
 
 
 class Trainer:

@@ -13,6 +13,7 @@ from fbls_jax._base._matrices import matrix_shape, on_any_mesh
 from fbls_jax._base._programs import multiplications
 from fbls_jax._base._trees import widen
 from fbls_jax.jacobian._jacobian import Jacobian
+from fbls_jax.search._pretrained import looks_trained
 from fbls_jax.transforms._eigenbasis import Sides, init_sides, refresh, rotate, rotate_back
 from fbls_jax.transforms._orthogonal import orthogonalize
 
@@ -27,6 +28,7 @@ class ScaleByMatrixAdamState(NamedTuple):
         mu: the mean gradient, in the eigenbasis where there is one.
         nu: the mean squared gradient, likewise.
         floor: the square of a shared gradient so small that it is only rounding.
+        trained: whether the weights were trained already at `init`.
         sides: the eigenbases of a small network's matrices, by the position of the leaf.
     """
 
@@ -34,6 +36,7 @@ class ScaleByMatrixAdamState(NamedTuple):
     mu: optax.Updates
     nu: optax.Updates
     floor: jax.Array
+    trained: jax.Array
     sides: dict[str, Sides]
 
 
@@ -60,22 +63,25 @@ def _uses_per_weight(jacobian: Jacobian | None, size: int) -> float:
     return jacobian.psum(count) / max(size, 1)
 
 
-def _even_out(steps: list[jax.Array], shared: list[bool], jacobian: Jacobian | None) -> Any:
+def _even_out(
+    steps: list[jax.Array], shared: list[bool], jacobian: Jacobian | None, trained: jax.Array | bool
+) -> list[jax.Array]:
     """Orthogonalises the shared matrices that the batch pays for, and shortens the wide others."""
     shapes = {i: sorted(matrix_shape(u.shape)[1:]) for i, u in enumerate(steps) if shared[i]}
     sides = {i: a for i, (a, b) in shapes.items() if a > 1 and b <= _constants.LONGEST_ASPECT * a}
     if not sides:
         return steps
-    uses = _uses_per_weight(jacobian, sum(steps[i].size for i in sides))
+    uses = 0 if trained is True else _uses_per_weight(jacobian, sum(steps[i].size for i in sides))
     paid = [i for i, side in sides.items() if _constants.USES_PER_SIDE * side <= uses]
-    new = dict(zip(paid, orthogonalize([steps[i] for i in paid]), strict=True))
-    for i, side in sides.items():
-        if i not in new and side > _constants.PLAIN_SIDE:
-            new[i] = steps[i] * (_constants.PLAIN_SIDE / side) ** 0.5
+    new = {i: steps[i] * min(1, _constants.PLAIN_SIDE / side) ** 0.5 for i, side in sides.items()}
+    for i, even in zip(paid, orthogonalize([steps[i] for i in paid]), strict=True):
+        new[i] = jnp.where(trained, new[i], even)
     return [new.get(i, u) for i, u in enumerate(steps)]
 
 
-def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransformationExtraArgs:
+def scale_by_matrix_adam(
+    eigenbasis: bool | None = None, pretrained: bool | None = None
+) -> optax.GradientTransformationExtraArgs:
     """Adam with Nesterov momentum, preconditioned across the rows and columns of shared matrices.
 
     On a small network Adam runs in the eigenbases of each matrix's gradient covariances, which the
@@ -86,6 +92,9 @@ def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransf
 
     Args:
         eigenbasis: by default, true up to 2¹⁸ parameters.
+        pretrained: trained weights are not orthogonalised, which would move them far in directions
+            that the batch says little about. By default `init` judges by their singular values, and
+            the orthogonal step is computed either way; `True` saves that work.
 
     Returns:
         A transformation whose state is a `ScaleByMatrixAdamState`. Its updates point uphill, and
@@ -103,7 +112,8 @@ def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransf
         sides = {str(i): sides for i, x in enumerate(leaves) if (sides := init_sides(x))}
         count, mu, _ = optax.scale_by_adam().init(params)
         nu = jax.tree.map(lambda x: jnp.zeros_like(x.real), params)
-        return ScaleByMatrixAdamState(count, mu, nu, jnp.zeros((), jnp.float32), sides)
+        trained = looks_trained(params) if pretrained is None else jnp.array(pretrained)
+        return ScaleByMatrixAdamState(count, mu, nu, jnp.zeros((), jnp.float32), trained, sides)
 
     def update_fn(
         updates: optax.Updates,
@@ -137,7 +147,8 @@ def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransf
                 )
             steps.append(u)
 
-        steps = steps if precise else _even_out(steps, shared, jacobian)
+        if not precise:
+            steps = _even_out(steps, shared, jacobian, pretrained or state.trained)
 
         floor = state.floor
         if search is not False and any(shared):
@@ -146,7 +157,7 @@ def scale_by_matrix_adam(eigenbasis: bool | None = None) -> optax.GradientTransf
         unflatten = functools.partial(jax.tree.unflatten, structure)
         count = optax.safe_increment(state.count)
         return unflatten(steps), ScaleByMatrixAdamState(
-            count, unflatten(mu), unflatten(nu), floor, sides
+            count, unflatten(mu), unflatten(nu), floor, state.trained, sides
         )
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
