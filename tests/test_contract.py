@@ -73,8 +73,13 @@ def test_poisoned_batch_is_counted_and_forgotten(name, poison):
 
 
 def test_masked_task_is_as_good_as_absent(name):
-    params, state = run(name, (BATCH[0], BATCH[1].at[:, 2].set(np.nan)), 4, (True, True, False))
     start = problem.make_params(3)
+    # The third head leaves the matrix's spread as it was, since that sizes the steps of `fbls`.
+    others = start["heads"][:, :2]
+    third = others.mean() + others.std() * jax.nn.standardize(start["heads"][:, 2], epsilon=0)
+    start["heads"] = start["heads"].at[:, 2].set(third)
+    batch, carry = (BATCH[0], BATCH[1].at[:, 2].set(np.nan)), (start, compiled(name)[0].init(start))
+    params, state = run(name, batch, 4, (True, True, False), carry)
     two = {**start, "heads": start["heads"][:, :2]}
     batches = jax.tree.map(lambda a: jnp.stack([a] * 4), (BATCH[0], BATCH[1][:, :2]))
     expected = problem.train(TRANSFORMATIONS[name](2), two, batches)[0]

@@ -143,7 +143,10 @@ def test_latent_radius_tames_a_rate_far_too_large():
 
     adam = lambda rate: optax.adam(optax.cosine_decay_schedule(rate, 300))  # noqa: E731
     tuned, wild = (final_loss(optax.chain(fb.min_norm(2), adam(rate))) for rate in (0.1, 10.0))
-    assert final_loss(searched(adam(10.0))) < 1.5 * tuned < wild / 3
+    told = searched(optax.adam(10.0), schedule=optax.cosine_decay_schedule(1.0, 300))
+    assert final_loss(told) < 1.5 * tuned < wild / 3
+    # The radius undoes part of a decay that the search is not told of.
+    assert final_loss(searched(adam(10.0))) < 2 * tuned
 
 
 def test_searches_periodically_once_steady():

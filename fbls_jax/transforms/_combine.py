@@ -63,6 +63,16 @@ class CombineTasksState(NamedTuple):
     weighting_state: Any
 
 
+def review_of(state: CombineTasksState) -> tuple[Review | None, Any]:
+    """The part of the state that depends on whether a step searches."""
+    return state.review, state.weighting_info
+
+
+def with_review(state: CombineTasksState, review: tuple[Review | None, Any]) -> CombineTasksState:
+    """The inverse of `review_of`."""
+    return state._replace(review=review[0], weighting_info=review[1])
+
+
 def combine_tasks(
     num_tasks: int,
     weighting: Weighting | StatefulWeighting,
@@ -296,12 +306,15 @@ def _combine(
         else:
             size = squared_norm(gradient)
             gradient = gradient if pull_back else LatentUpdate([], gradient)
+        reviewed = optax.tree.where(finite, stepped, state)
         finite &= jnp.isfinite(size)
         fill = 0 if zero_nonfinite else jnp.nan
         gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
 
         stepped = stepped._replace(stationarity=jnp.sqrt(size).astype(dtype))
         skipped = state._replace(nonfinite_count=optax.safe_increment(state.nonfinite_count))
-        return gradient, optax.tree.where(finite, stepped, skipped)
+        stepped = optax.tree.where(finite, stepped, skipped)
+        # A review that does not read the gradient can be run without the backward pass.
+        return gradient, with_review(stepped, review_of(reviewed)) if search else stepped
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)

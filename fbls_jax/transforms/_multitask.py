@@ -13,7 +13,7 @@ from fbls_jax.jacobian._jacobian import LatentUpdate
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.search._memory import is_due
-from fbls_jax.transforms._combine import CombineTasksState
+from fbls_jax.transforms._combine import CombineTasksState, review_of, with_review
 from fbls_jax.transforms._inputs import as_jacobian
 from fbls_jax.transforms._rounding import carry_remainders, init_remainders
 from fbls_jax.transforms._skip import undo_unless
@@ -134,18 +134,16 @@ def multitask(
 
         if search is None:
             # The gradient is the same either way, so the backward pass stays outside the branch.
-            def searching() -> Any:
-                reviewed = weigh_tasks(True)[1]
-                return advance(True), (reviewed.review, reviewed.weighting_info)
-
-            (step, inner), (review, info) = jax.lax.cond(
+            (step, inner), review = jax.lax.cond(
                 is_due(state.cycle[0], search_every),
-                searching,
-                lambda: (advance(False), (weighted.review, weighted.weighting_info)),
+                lambda: (advance(True), review_of(weigh_tasks(True)[1])),
+                lambda: (advance(False), review_of(weighted)),
             )
-            weighted = weighted._replace(review=review, weighting_info=info)
         else:
-            step, inner = advance(search)
+            (step, inner), review = advance(search), review_of(weighted)
+        if search is not False:
+            review = optax.tree.where(finite, review, review_of(state.weighting))
+            weighted = with_review(weighted, review)
 
         step, remainders = carry_remainders(step, state.remainders, params)
         for searched in _searches(inner[1]):
