@@ -1,23 +1,47 @@
 """Every Python block of the README and the docs runs, each page in one namespace."""
 
+import functools
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import chex
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
 
+from tests.problem import assert_same_bits
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def run_page(page):
-    namespace = {"__name__": "__main__"}
-    for number, block in enumerate(BLOCK.findall(page.read_text()), 1):
+def run_blocks(name, blocks, given=()):
+    namespace = dict(given, __name__="__main__")
+    for number, block in enumerate(blocks, 1):
         if "import nnx" in block:
             pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
-        exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
+        exec(compile(block, f"{name}, block {number}", "exec"), namespace)
+    return namespace
+
+
+@functools.cache
+def recipes_setup():
+    """The first block of recipes.md, run once so that the recipes share its compiled step."""
+    return run_blocks("set-up", BLOCK.findall(RECIPES.read_text())[:1])
+
+
+@functools.cache
+def run_page(page):
+    blocks = BLOCK.findall(page.read_text())
+    if page == RECIPES:
+        return run_blocks(f"{page.name} after its set-up", blocks[1:], recipes_setup())
+    return run_blocks(page.name, blocks, recipes_setup() if page.parent.name == "recipes" else ())
 
 
 @pytest.mark.parametrize(
@@ -37,3 +61,42 @@ def test_links_lead_somewhere():
 def test_package_root_imports_no_flax():
     code = "import sys, fbls_jax; assert 'flax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class TestFloat16Recipe:
+    @pytest.fixture
+    def recipe(self):
+        return types.SimpleNamespace(**run_page(ROOT / "docs" / "recipes" / "precision.md"))
+
+    def run(self, recipe, params, y, scales):
+        state = recipe.tx.init(params)
+        for scale in scales:
+            scaler = recipe.DynamicScale(scale=jnp.float32(scale))
+            params, state, scaler, _ = recipe.float16_step(params, state, scaler, recipe.x, y)
+        return params, state, scaler
+
+    def test_the_scale_saves_a_gradient_that_underflows(self, recipe):
+        params, y = {**recipe.params, "heads": recipe.params["heads"] / 2**16}, 0 * recipe.y
+        unscaled, _, _ = self.run(recipe, params, y, [1])
+        assert_same_bits(unscaled["encoder"], params["encoder"])
+
+        _, state, _ = self.run(recipe, params, y, [2**24])
+        _, exact, _ = jax.jit(recipe.step)(params, recipe.tx.init(params), recipe.x, y)
+        for name in "mean_norms", "stationarity":
+            chex.assert_trees_all_close(
+                *(optax.tree.get(s, name) for s in (state, exact)), rtol=0.01
+            )
+
+    def test_an_overflow_skips_the_step_and_lowers_the_scale(self, recipe):
+        params, state, _ = self.run(recipe, recipe.params, recipe.y, [2**10] * 3)
+        after, later, scaler = self.run(recipe, recipe.params, recipe.y, [2**10] * 3 + [2**24])
+        assert_same_bits((after, later.optimizer), (params, state.optimizer))
+        assert_same_bits(later.weighting.history, state.weighting.history)
+        assert scaler.scale == 2**23
+
+    def test_a_change_of_scale_leaves_the_statistics_alone(self, recipe):
+        steady, changing = (
+            self.run(recipe, recipe.params, recipe.y, [2**14, *scales])[:2]
+            for scales in ([2**10] * 6, [2**12, 2**6] * 3)
+        )
+        chex.assert_trees_all_close(changing, steady, rtol=0.01, atol=1e-4)
