@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test check-package speed
+.PHONY: demo test docs check-package speed
 
 demo: .venv/examples.stamp
 	$(BIN)/python -m examples.multimnist $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/test.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+docs: .venv/docs.stamp
+	$(BIN)/mkdocs build --strict
 
 check-package:
 	PYTHON=$(PYTHON) bash .ci/package
