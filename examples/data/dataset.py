@@ -1,7 +1,10 @@
 """What all the readers share: the data set interface and the error for a bad file."""
 
+import bz2
+import codecs
 import contextlib
 import dataclasses
+import gzip
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -39,7 +42,7 @@ class DataError(Exception):
 
 
 @contextlib.contextmanager
-def reading(path: Path, expected: str, source: str) -> Iterator[None]:
+def reading(path: Path | str, expected: str, source: str | None = None) -> Iterator[None]:
     """Turns a failure to read `path` into an error that says what belongs there.
 
     A reader's own checks raise `ValueError` with the cause alone.
@@ -48,6 +51,14 @@ def reading(path: Path, expected: str, source: str) -> Iterator[None]:
         yield
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         cause = str(getattr(error, "strerror", None) or error).strip().rstrip(".")
-        raise DataError(
-            f"Cannot read {path}: {cause}. Expected {expected}. Get it from {source}"
-        ) from error
+        advice = f" Get it from {source}" if source else ""
+        raise DataError(f"Cannot read {path}: {cause}. Expected {expected}.{advice}") from error
+
+
+def read_text_bytes(path: Path) -> bytes:
+    """A text file, unpacked if it is .gz, .bz2 or .xz, with Unix line ends and no BOM."""
+    packing: Any = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(path.suffix.lower())
+    raw = packing.decompress(path.read_bytes()) if packing else path.read_bytes()
+    if b"\0" in raw:
+        raise ValueError("it has zero bytes, as binary and UTF-16 files do. Save it as UTF-8 text")
+    return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")

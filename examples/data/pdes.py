@@ -13,7 +13,7 @@ from numpy.polynomial import chebyshev
 # Maps two coordinates, each `(points,)`, to `(points,)` or `(outputs, points)`, point by point.
 Field = Callable[[Any, Any], Any]
 
-_VISCOSITY = 0.05
+VISCOSITY = 0.05
 _REYNOLDS = 40
 
 
@@ -43,16 +43,18 @@ class Equation:
         return {name: jnp.mean(e**2) for name, e in self.errors(u, *self.place(points)).items()}
 
 
-def _d0(u: Field) -> Field:
+def d0(u: Field) -> Field:
+    """The derivative along the first coordinate."""
     return lambda a, b: jax.jvp(lambda a: u(a, b), (a,), (jnp.ones_like(a),))[1]
 
 
-def _d1(u: Field) -> Field:
+def d1(u: Field) -> Field:
+    """The derivative along the second coordinate."""
     return lambda a, b: jax.jvp(lambda b: u(a, b), (b,), (jnp.ones_like(b),))[1]
 
 
 def _laplacian(u: Field, x: Any, y: Any) -> jax.Array:
-    return _d0(_d0(u))(x, y) + _d1(_d1(u))(x, y)
+    return d0(d0(u))(x, y) + d1(d1(u))(x, y)
 
 
 def _to_edges(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
@@ -65,9 +67,9 @@ def _diffusion(start: Callable[[Any], Any], source: Field) -> Equation:
     """uₜ = 0.05·uₓₓ + source(u, uₓ) for t in [0, 1] and x in [−1, 1], with u = 0 at x = ±1."""
 
     def errors(u: Field, t: Any, x: Any) -> dict[str, jax.Array]:
-        change = _VISCOSITY * _d1(_d1(u))(t, x) + source(u(t, x), _d1(u)(t, x))
+        change = VISCOSITY * d1(d1(u))(t, x) + source(u(t, x), d1(u)(t, x))
         return {
-            "equation": _d0(u)(t, x) - change,
+            "equation": d0(u)(t, x) - change,
             "start": u(0 * t, x) - start(x),
             "edges": u(t, jnp.sign(x)),
         }
@@ -85,7 +87,7 @@ def _solve(start: Callable[[Any], Any], source: Field, t: Any, x: Any) -> np.nda
         chebyshev.chebval(nodes[1:-1], chebyshev.chebder(to_series, order)).T for order in (1, 2)
     )
     path = solve_ivp(
-        lambda _, u: _VISCOSITY * second @ u + source(u, first @ u),
+        lambda _, u: VISCOSITY * second @ u + source(u, first @ u),
         (0, 1),
         np.asarray(start(nodes[1:-1]), float),
         "LSODA",
@@ -114,9 +116,9 @@ def _wave_solution(t: Any, x: Any) -> jax.Array:
 def _wave(u: Field, t: Any, x: Any) -> dict[str, jax.Array]:
     """uₜₜ = 4·uₓₓ, from rest, with u = 0 at x = 0 and 1."""
     return {
-        "equation": _d0(_d0(u))(t, x) - 4 * _d1(_d1(u))(t, x),
+        "equation": d0(d0(u))(t, x) - 4 * d1(d1(u))(t, x),
         "start": u(0 * t, x) - _wave_solution(0 * t, x),
-        "rest": _d0(u)(0 * t, x),
+        "rest": d0(u)(0 * t, x),
         "edges": u(t, jnp.round(x)),
     }
 
@@ -130,7 +132,7 @@ def _kovasznay_solution(x: Any, y: Any) -> jax.Array:
 
 def _kovasznay(field: Field, x: Any, y: Any) -> dict[str, jax.Array]:
     """Steady Navier–Stokes flow at Re = 40, for (u, v, p), which are given on the edges."""
-    (u, v, _), d_x, d_y = field(x, y), _d0(field)(x, y), _d1(field)(x, y)
+    (u, v, _), d_x, d_y = field(x, y), d0(field)(x, y), d1(field)(x, y)
     transport = u * d_x + v * d_y - _laplacian(field, x, y) / _REYNOLDS
     a, b = _to_edges((x - 0.25) / 0.75, y - 0.5)
     edge = 0.25 + 0.75 * a, 0.5 + b

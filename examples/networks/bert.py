@@ -11,8 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from examples.data.dataset import DataError, reading
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
+_EXPECTED = f"a BERT model with config.json, model.safetensors and tokenizer.json, such as {MINILM}"
+_SUPPORTED = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
 _DENSE = {
     "query": "attention.self.query",
     "key": "attention.self.key",
@@ -26,23 +30,32 @@ _NORMS = {"attention_norm": "attention.output.LayerNorm", "mlp_norm": "output.La
 
 def fetch(model: str | Path, filename: str) -> Path:
     """A file of a model, which is a local folder or a name on the Hugging Face hub."""
-    if Path(model).is_dir():
-        return Path(model) / filename
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
-    return Path(hf_hub_download(str(model), filename))
+    if Path(model).is_dir():
+        if not (path := Path(model) / filename).is_file():
+            raise DataError(f"The folder {model} has no {filename}. Expected {_EXPECTED}.")
+        return path
+    try:
+        return Path(hf_hub_download(str(model), filename))
+    except (OSError, errors.EntryNotFoundError, errors.HFValidationError) as error:
+        raise DataError(
+            f"{model} is not a folder, and the Hugging Face hub gave no {filename} for it: "
+            f"{str(error).strip().splitlines()[0]} Expected {_EXPECTED}."
+        ) from error
 
 
 class Bert(NamedTuple):
-    """The architecture, without dropout. Token 0 is padding."""
+    """The architecture, without dropout. The token `padding` is ignored."""
 
     width: int
     num_heads: int
     epsilon: float
+    padding: int = 0
 
     def encode(self, params: Any, tokens: jax.Array, adapters: Any = None) -> jax.Array:
         """Maps tokens `(batch, length)` to the mean of their features, `(batch, width)`."""
-        present, tables = tokens != 0, params["embeddings"]
+        present, tables = tokens != self.padding, params["embeddings"]
         x = tables["words"][tokens] + tables["positions"][: tokens.shape[1]] + tables["types"][0]
         x = self._norm(tables["norm"], x)
         for i, layer in enumerate(params["layers"]):
@@ -74,14 +87,26 @@ class Bert(NamedTuple):
 
 def load(model: str | Path = MINILM) -> tuple[Bert, dict[str, Any]]:
     """Returns the architecture and the float32 parameters of a folder or a name on the hub."""
+    from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    config = json.loads(fetch(model, "config.json").read_text())
-    if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
-        raise ValueError(f"{model} is not a BERT model with GELU units, such as {MINILM}.")
+    with reading(model, _EXPECTED):
+        config = json.loads(fetch(model, "config.json").read_bytes())
+        for key, supported in _SUPPORTED.items():
+            if config.get(key, supported) != supported:
+                raise ValueError(f"its {key} is {config[key]!r}, and only {supported!r} is built")
+        try:
+            return _convert(config, load_file(fetch(model, "model.safetensors")))
+        except SafetensorError as error:
+            raise ValueError(f"model.safetensors is damaged ({error})") from error
+        except KeyError as error:
+            raise ValueError(f"it has no {error}") from error
+
+
+def _convert(config: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[Bert, dict[str, Any]]:
     saved = {
         name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): array
-        for name, array in load_file(fetch(model, "model.safetensors")).items()
+        for name, array in arrays.items()
     }
 
     def pair(prefix: str, weight: str) -> dict[str, np.ndarray]:

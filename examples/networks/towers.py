@@ -50,6 +50,11 @@ def tanh_layers(*features: int) -> nn.Module:
     return nn.Sequential([layer for size in features for layer in (nn.Dense(size), jnp.tanh)])
 
 
+def q_network(width: int, actions: int) -> Net:
+    """Two ReLU layers, and one linear head that gives each action's value whatever the task."""
+    return Net(relu_layers(width, width), [(actions,)])
+
+
 class Lookup(nn.Module):
     """Looks ids `(batch, fields)` up in one table, and mixes their rows in a ReLU layer."""
 

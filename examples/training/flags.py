@@ -20,11 +20,23 @@ def count(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    """The type of a flag that takes 0 or a positive integer."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, got {text!r}")
+    return int(text)
+
+
 def rate(text: str) -> float:
     """The type of a flag that takes a positive number."""
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a positive number, got {text!r}")
     return float(text)
+
+
+def new_folder(name: str) -> Path:
+    """A path under runs/ that is named after the present time."""
+    return Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3])
 
 
 def make_parser(
@@ -62,7 +74,7 @@ def make_parser(
     add(
         "--output",
         type=Path,
-        default=Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]),
+        default=new_folder(name),
         help="folder for the results; a run found there is resumed (default: a new one in runs/)",
     )
     return parser

@@ -22,14 +22,6 @@ from examples.training.plots import plot_run
 from examples.training.step import Experiment, State, Step, init, multi_task_step, summed_loss_step
 
 _STEPS_TO_COMPILE = 18  # The first 17 search.
-_MOST_SKIPPED = 50
-_CAUSES = {
-    fb.SearchStatus.NONFINITE: "a loss or a gradient is NaN or infinite",
-    fb.SearchStatus.NO_STEP: "the gradient or the rate is zero",
-    fb.SearchStatus.OUT_OF_TRIALS: "every step size that the search tries raises a loss",
-    fb.SearchStatus.NOT_DESCENT: "the direction raises a loss",
-    fb.SearchStatus.UNVERIFIED: "steps that pass on the latent fail on the real encoder",
-}
 
 
 def batch_indices(size: int, options: Options, step: int) -> np.ndarray:
@@ -74,16 +66,6 @@ def _compile(step: Step, state: State, x: Any, y: Any) -> None:
         state, _ = step(state, x, y)
 
 
-def _check_progress(log: dict[str, Any], step: int) -> None:
-    """Stops a run whose optimiser keeps refusing its steps."""
-    if (skipped := int(log.get("skipped_in_a_row", 0))) >= _MOST_SKIPPED:
-        status = fb.SearchStatus(int(log.get("status", fb.SearchStatus.NONFINITE)))
-        raise runs.RunError(
-            f"At step {step} the parameters have not moved for {skipped} steps: {_CAUSES[status]} "
-            f"({status.name}). The last checkpoint is kept."
-        )
-
-
 def _resume(
     experiment: Experiment, options: Options, directory: Path, history: runs.History, steps: int
 ) -> None:
@@ -112,10 +94,10 @@ def _resume(
                 batch = experiment.train.take(batch_indices(size, options, index))
                 state, log = step(state, *batch)
                 if logs:
-                    _check_progress(jax.block_until_ready(logs[-1]), index)
+                    runs.check_progress(jax.block_until_ready(logs[-1]), index)
                 logs.append(log)
                 bar.update()
-            _check_progress(jax.block_until_ready(logs[-1]), done + len(logs))
+            runs.check_progress(jax.block_until_ready(logs[-1]), done + len(logs))
             clocks = {
                 "seconds": time.perf_counter() - wall,
                 "cpu_seconds": time.process_time() - cpu,

@@ -1,6 +1,8 @@
-"""The plot of one run."""
+"""Plots of runs."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -13,13 +15,35 @@ _PANELS = [
 ]
 
 
+def make_figure(panels: int) -> tuple[Figure, Any]:
+    """A figure, and its axes in rows of up to three."""
+    columns, rows = min(panels, 3), -(-panels // 3)
+    figure = Figure(figsize=(4.2 * columns, 3.4 * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(panels)]
+
+
+def curves(axes: Any, runs: Mapping[str, pd.DataFrame], x: str, y: str, **options: Any) -> None:
+    """Draws a line for each run's column `y` against `x`, which is "step" or "seconds"."""
+    for label, history in runs.items():
+        axes.plot(history[x], history[y], marker=".", label=label)
+    axes.set(xlabel={"step": "Step", "seconds": "Seconds, compiling included"}[x], **options)
+    axes.set_xlim(left=0)
+    axes.title.set_parse_math(False)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, dpi=100)
+    print(f"\nPlot: {path}")
+
+
 def plot_run(steps: pd.DataFrame, title: str, path: Path) -> None:
     """Plots each step's values faintly, under their running means."""
     steps = steps.set_index("step")
     panels = [panel for panel in _PANELS if steps.columns.str.startswith(panel[0]).any()]
-    figure = Figure(figsize=(4.2 * len(panels), 3.4), layout="constrained")
+    figure, all_axes = make_figure(len(panels))
     figure.suptitle(title)
-    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (prefix, label, scale) in zip(all_axes, panels, strict=True):
         columns = steps.filter(regex=f"^{prefix}")
         for name, values in columns.items():

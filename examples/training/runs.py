@@ -7,12 +7,33 @@ from typing import Any
 import orbax.checkpoint as ocp
 import pandas as pd
 
+import fbls_jax as fb
+
 # Rows of "steps", one per training step, and of "metrics", one per test.
 History = dict[str, list[dict[str, Any]]]
+
+_MOST_SKIPPED = 50
+_CAUSES = {
+    fb.SearchStatus.NONFINITE: "a loss or a gradient is NaN or infinite",
+    fb.SearchStatus.NO_STEP: "the gradient or the rate is zero",
+    fb.SearchStatus.OUT_OF_TRIALS: "every step size that the search tries raises a loss",
+    fb.SearchStatus.NOT_DESCENT: "the direction raises a loss",
+    fb.SearchStatus.UNVERIFIED: "steps that pass on the latent fail on the real encoder",
+}
 
 
 class RunError(Exception):
     """The flags do not fit the data, or the run that is in the output folder."""
+
+
+def check_progress(log: dict[str, Any], step: int) -> None:
+    """Stops a run whose optimiser keeps refusing its steps."""
+    if (skipped := int(log.get("skipped_in_a_row", 0))) >= _MOST_SKIPPED:
+        status = fb.SearchStatus(int(log.get("status", fb.SearchStatus.NONFINITE)))
+        raise RunError(
+            f"At step {step} the parameters have not moved for {skipped} steps: {_CAUSES[status]} "
+            f"({status.name})."
+        )
 
 
 def claim(directory: Path, settings: dict[str, Any]) -> None:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.quality.problems.base import Setup
-from examples.networks.towers import Net, relu_layers
+from examples.data import mdps
+from examples.networks.towers import q_network
 
-_STATES, _ACTIONS, _SUCCESSORS, _FEATURES, _ROWS, _DISCOUNT = 20, 4, 2, 16, 16, 0.8
+_STATES, _ROWS = 20, 16
 
 
 class QLearning(Setup):
@@ -21,23 +22,15 @@ class QLearning(Setup):
     num_tasks = 10
 
     def __init__(self) -> None:
-        rng, shape = np.random.default_rng(0), (self.num_tasks, _STATES, _ACTIONS)
-        successors = rng.integers(0, _STATES, (*shape, _SUCCESSORS))
-        rewards = rng.random(shape) * (rng.random(shape) < 0.25)
-        tasks, states = np.indices(shape[:2])
-        features = rng.normal(size=(_STATES, _FEATURES)) / _FEATURES**0.5
-        inputs = np.concatenate([features[states], np.eye(self.num_tasks)[tasks]], axis=-1)
-        values = np.zeros(shape)
-        for _ in range(100):
-            following = values.max(-1)[tasks[..., None, None], successors]
-            values = rewards + _DISCOUNT * following.mean(-1)
-        self.model: Any = Net(relu_layers(128, 128), [(_ACTIONS,)])
-        self.data = inputs, successors, rewards
-        self.validation = self.test = [(inputs, values)]
+        world = mdps.random_world(self.num_tasks, _STATES)
+        inputs = world.observe(*np.indices((self.num_tasks, _STATES)))
+        self.model: Any = q_network(128, mdps.ACTIONS)
+        self.data = inputs, world.successors, world.rewards
+        self.validation = self.test = [(inputs, world.action_values())]
 
     def _values(self, params: Any, z: jax.Array) -> jax.Array:
         (values,) = self.model.apply({"params": params}, z, method="heads")
-        return values.reshape(self.num_tasks, -1, _ACTIONS)
+        return values.reshape(self.num_tasks, -1, mdps.ACTIONS)
 
     def init(self, data: Any, key: jax.Array) -> tuple[Any, dict[str, Any]]:
         return self.model.init(key, data[0][0])["params"], {}
@@ -50,7 +43,7 @@ class QLearning(Setup):
         following = inputs[tasks, successors[tasks, state, action, outcome]]
         best = self._values(params, self.encode(params, {}, (following,), False)[0]).max(-1)
         paid = rewards[tasks, state, action] * ((tasks % 2 == 0) | (progress >= 0.5))
-        return inputs[tasks, state], action, paid + _DISCOUNT * best
+        return inputs[tasks, state], action, paid + mdps.DISCOUNT * best
 
     def encode(self, params: Any, variables: Any, batch: Any, train: bool) -> tuple[Any, Any]:
         rows = batch[0].reshape(-1, batch[0].shape[-1])
