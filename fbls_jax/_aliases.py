@@ -16,6 +16,7 @@ from fbls_jax.transforms._groups import decay_moving_weights, scale_by_multiplie
 from fbls_jax.transforms._multitask import multitask
 from fbls_jax.transforms._size import scale_by_initial_size
 from fbls_jax.weightings._gram import StatefulWeighting, Weighting
+from fbls_jax.weightings._loss_weighting import LossWeighting
 
 
 def fbls(
@@ -29,7 +30,7 @@ def fbls(
     multipliers: Any | Callable[[Any], Any] = None,
     pretrained: bool | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    weighting: Weighting | StatefulWeighting | None = None,
+    weighting: Weighting | StatefulWeighting | LossWeighting | None = None,
     warmup_steps: int | None = None,
     max_learning_rate: float = _constants.MAX_LEARNING_RATE,
     clip: float | None = None,
@@ -59,7 +60,8 @@ def fbls(
         pretrained: whether the weights are trained already. By default `init` judges that.
         optimizer: takes the place of `scale_by_matrix_adam()`. It turns a gradient into a direction
             of about unit size that points uphill, as `optax.scale_by_adam()` does.
-        weighting: takes the place of `frank_wolfe`. Any function of `fb.weightings` will do.
+        weighting: takes the place of `frank_wolfe`. Any of `fb.weightings` will do. One that reads
+            the losses also takes the place of the running norms, and of the clipping by them.
         warmup_steps: as for `warmup_schedule`.
         max_learning_rate: the largest step, as a share of each array's initial size.
         clip: the largest global norm of the combined gradient. Each task's latent gradient is
@@ -92,7 +94,8 @@ def fbls(
             )
     if clip is not None:
         check_range("clip", clip, 0, open_low=True)
-    options: dict[str, Any] = {"normalization": "running", "penalties": penalties}
+    normalization = "none" if isinstance(weighting, LossWeighting) else "running"
+    options: dict[str, Any] = {"normalization": normalization, "penalties": penalties}
     if weighting is None:
         tasks = min_norm(num_tasks, priorities=priorities, **options)
     elif priorities is None:

@@ -13,6 +13,12 @@ import fbls_jax as fb
 from tests import problem
 from tests.problem import assert_close, assert_same_bits, searched
 
+LOSS_WEIGHTINGS = {
+    "uncertainty": fb.weightings.uncertainty(),
+    "dwa": fb.weightings.dwa(period=1),
+    "famo": fb.weightings.famo(),
+    "smooth_tchebycheff": fb.weightings.smooth_tchebycheff(0.5, warmup_steps=2),
+}
 TRANSFORMATIONS = {
     "fbls": fb.fbls,
     "fbls_sgd": lambda n: fb.fbls_sgd(n, 0.25),
@@ -23,6 +29,10 @@ TRANSFORMATIONS = {
     ),
     "scale_by_latent_linesearch": lambda n: searched(optax.sgd(0.1), n, latent_model="tangent"),
     "skip_nonfinite": lambda n: fb.skip_nonfinite(searched(optax.sgd(0.1, 0.5), n, verify=True)),
+    **{
+        name: lambda n, w=weighting: optax.chain(fb.combine_tasks(n, w), optax.sgd(0.03))
+        for name, weighting in LOSS_WEIGHTINGS.items()
+    },
 }
 
 
@@ -110,7 +120,8 @@ def test_lowers_for_accelerators_with_an_exact_gram_matrix(name):
     grams = [
         line for line in text.splitlines() if "dot_general" in line and "-> tensor<3x3xf32>" in line
     ]
-    assert grams and all("HIGHEST" in line for line in grams) and "callback" not in text
+    assert bool(grams) == (name not in LOSS_WEIGHTINGS)
+    assert all("HIGHEST" in line for line in grams) and "callback" not in text
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])

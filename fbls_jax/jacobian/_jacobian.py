@@ -62,6 +62,8 @@ class Jacobian:
     evaluate: Callable[[Any, Latent, Any], jax.Array]
     constants: Any
     encoder_vjp: Callable[[Latent], tuple[Any]]
+    # heads_vjp(weights, masked) -> the cotangents of (latent, params)
+    heads_vjp: Callable[[jax.Array, bool], tuple[Latent, Any]]
     latent_rows: list[_rows.Rows]
     head_rows: list[_rows.Rows]
     reads_latent: np.ndarray
@@ -163,6 +165,18 @@ class Jacobian:
         if through_latent:
             return self.psum(gramian), in_latent_space
         return gramian, in_parameter_space
+
+    def weighted_gradient(self, weights: jax.Array, masked: bool, pull_back: bool = True) -> Any:
+        """The gradient of Σ weights[t]·Lₜ, heads included, from one ordinary backward pass.
+
+        A mean over no rows adds nothing. With `masked`, a weight of zero removes even a NaN.
+        """
+        latent, gradient = self.heads_vjp(weights.astype(self.values.dtype), masked)
+        if self.latent is not None and not pull_back:
+            return _conj(LatentUpdate(latent, self.psum(gradient)))
+        if self.latent is not None:
+            gradient = optax.tree.add(gradient, *self.encoder_vjp(latent))
+        return _conj(self.psum(gradient))
 
     def _shared_rows(self, through_latent: bool) -> list[_rows.Rows]:
         """The gradients that the weights apply to: the latent's, or each parameter's if shared."""

@@ -16,6 +16,7 @@ from fbls_jax.jacobian._backward import task_rows
 from fbls_jax.jacobian._gramian import prepared
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
 from fbls_jax.jacobian._reads import dependent_entries
+from fbls_jax.jacobian._weighted import pull_weights
 
 
 class Constant(NamedTuple):
@@ -179,6 +180,7 @@ def _linearize(
         evaluate=lambda params, z, constants: total(heads(local(params), z, constants)[0]),
         constants=constants,
         encoder_vjp=encoder_vjp,
+        heads_vjp=lambda weights, masked: pull_weights(heads_vjp, local(weights), masked),
         latent_rows=list(map(prepared, rows, latent)),
         head_rows=rows[len(latent) :],
         reads_latent=reads_latent if latent else np.ones(len(values), bool),

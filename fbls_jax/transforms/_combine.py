@@ -1,7 +1,7 @@
 """The chain element that turns a Jacobian into one gradient."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,23 @@ import optax
 from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count, check_range
 from fbls_jax._base._tasks import per_task, task_mask_vector
-from fbls_jax._base._trees import scalar_dtype, squared_norm
-from fbls_jax.jacobian._jacobian import LatentUpdate, Space
+from fbls_jax._base._trees import scalar_dtype
+from fbls_jax.jacobian._jacobian import Space
 from fbls_jax.transforms._inputs import as_jacobian, reduce_stacked, refuse_masking
+from fbls_jax.transforms._loss_weights import weigh_losses
 from fbls_jax.transforms._penalties import named_penalties, only_rounding, plain_coefficient
+from fbls_jax.transforms._state import (
+    CombineTasksState,
+    Review,
+    conclude,
+    initial_state,
+    review_of,
+    with_review,
+)
 from fbls_jax.weightings import _gram
 from fbls_jax.weightings._frank_wolfe import frank_wolfe
 from fbls_jax.weightings._gram import StatefulWeighting, Weighting, diagonal
+from fbls_jax.weightings._loss_weighting import LossWeighting
 from fbls_jax.weightings._normalization import (
     GradientHistory,
     Normalization,
@@ -27,55 +37,9 @@ from fbls_jax.weightings._normalization import (
 from fbls_jax.weightings._tracking import track
 
 
-class Review(NamedTuple):
-    """What `normalization="running"` works out only on the steps that search.
-
-    Attributes:
-        solution: the exact min-norm weights of all the tasks, which later steps start from.
-        noise: for each loss, the searches to go until it no longer counts as rounding noise.
-    """
-
-    solution: jax.Array
-    noise: jax.Array
-
-
-class CombineTasksState(NamedTuple):
-    """State of `combine_tasks` and `min_norm`. Steps that are not finite change only their count.
-
-    Attributes:
-        weights: the last weights of the normalised gradients; zero for a penalty.
-        stationarity: the norm of the last combined gradient, heads included.
-        active: which losses were tasks on the last step: neither masked, absent nor penalties.
-        history: the statistics of `normalization="running"`; otherwise `None`.
-        review: likewise.
-        nonfinite_count: the number of steps with a loss or a gradient that was not finite.
-        weighting_info: the weighting's last report.
-        weighting_state: a `StatefulWeighting`'s own state.
-    """
-
-    weights: jax.Array
-    stationarity: jax.Array
-    active: jax.Array
-    history: GradientHistory | None
-    review: Review | None
-    nonfinite_count: jax.Array
-    weighting_info: Any
-    weighting_state: Any
-
-
-def review_of(state: CombineTasksState) -> tuple[Review | None, Any]:
-    """The part of the state that depends on whether a step searches."""
-    return state.review, state.weighting_info
-
-
-def with_review(state: CombineTasksState, review: tuple[Review | None, Any]) -> CombineTasksState:
-    """The inverse of `review_of`."""
-    return state._replace(review=review[0], weighting_info=review[1])
-
-
 def combine_tasks(
     num_tasks: int,
-    weighting: Weighting | StatefulWeighting,
+    weighting: Weighting | StatefulWeighting | LossWeighting,
     *,
     space: Space = "latent",
     normalization: Normalization = "none",
@@ -83,10 +47,11 @@ def combine_tasks(
     pull_back: bool = True,
     zero_nonfinite: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """Combines the task gradients with weights computed from their Gram matrix. First in a chain.
+    """Combines the task gradients with the weights of a weighting. First in a chain.
 
     With gₜ the normalised gradients and w the weights, the shared parameters get Σ wₜgₜ. The heads'
-    parameters get their tasks' own gradients, neither weighted nor normalised.
+    parameters get their tasks' own gradients, neither weighted nor normalised. A
+    `LossWeighting` weights the heads too, takes no normalisation, and is the same in either space.
 
     `update` takes a `Jacobian`, or gradients stacked on a leading task axis, all of which count as
     shared. Its extra arguments are `task_mask`, false for each task to leave out of this step, and
@@ -95,8 +60,8 @@ def combine_tasks(
 
     Args:
         num_tasks: the number of losses.
-        weighting: `weighting(gramian) -> (weights, info)`, or a `StatefulWeighting`. With a
-            `task_mask` or a normalisation it is also given `mask=`.
+        weighting: `weighting(gramian) -> (weights, info)`, a `StatefulWeighting` or a
+            `LossWeighting`. With a `task_mask` or a normalisation it is also given `mask=`.
         space: weigh the gradients of the `"latent"`, for one encoder backward pass in all, or those
             of the shared `"parameter"`s, for one per task.
         normalization: divide each task's gradient by nothing (`"none"`), its norm (`"l2"`), the
@@ -169,7 +134,7 @@ def min_norm(
 
 def _combine(
     num_tasks: int,
-    weighting: Weighting | StatefulWeighting,
+    weighting: Weighting | StatefulWeighting | LossWeighting,
     space: Space,
     normalization: Normalization,
     pull_back: bool,
@@ -186,6 +151,13 @@ def _combine(
     for priority in jax.tree.leaves(priorities):
         for value in priority if jnp.ndim(priority) else [priority]:
             check_range("priorities", value, 0, open_low=True)
+    if isinstance(weighting, LossWeighting):
+        if normalization != "none":
+            raise ValueError(
+                f"normalization={normalization!r} is for weightings of the Gram matrix. This one "
+                "sets each task's scale from its loss: leave out normalization=."
+            )
+        return weigh_losses(num_tasks, weighting, penalties, pull_back, zero_nonfinite)
     solver, running = _gram.as_stateful(weighting), normalization == "running"
 
     def init_fn(params: optax.Params) -> CombineTasksState:
@@ -193,24 +165,11 @@ def _combine(
         zeros = jnp.zeros(num_tasks, scalar_dtype(params))
         own = solver.init(num_tasks)
         solve = functools.partial(solver.update, mask=None, losses=zeros)
-        weights, info, own_like = jax.eval_shape(solve, jnp.diag(zeros), own)
-        if weights.shape != (num_tasks,):
-            raise ValueError(
-                f"weighting returned weights of shape {weights.shape} for num_tasks={num_tasks}: "
-                "return (weights, info) with one weight per task."
-            )
-        return CombineTasksState(
-            weights=zeros,
-            stationarity=jnp.zeros((), zeros.dtype),
-            active=jnp.ones(num_tasks, bool),
-            history=GradientHistory.init(num_tasks, zeros.dtype) if running else None,
-            review=Review(jnp.ones_like(zeros), jnp.zeros(num_tasks, jnp.int32))
-            if running
-            else None,
-            nonfinite_count=jnp.zeros((), jnp.int32),
-            weighting_info=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info),
-            weighting_state=jax.tree.map(lambda x, like: x.astype(like.dtype), own, own_like),
-        )
+        state = initial_state(zeros, own, jax.eval_shape(solve, jnp.diag(zeros), own))
+        if not running:
+            return state
+        review = Review(jnp.ones_like(zeros), jnp.zeros(num_tasks, jnp.int32))
+        return state._replace(history=GradientHistory.init(num_tasks, zeros.dtype), review=review)
 
     def weigh(
         gramian: jax.Array,
@@ -300,20 +259,10 @@ def _combine(
         own = stepped.weights * scales
         plain = jnp.where(present, plain_coefficient(own, norms), 0)
         gradient = combine(jnp.where(balanced, own, plain), pull_back)
-        if isinstance(gradient, LatentUpdate):
-            assert jacobian is not None
-            size = jacobian.psum(squared_norm(gradient.latent)) + squared_norm(gradient.heads)
-        else:
-            size = squared_norm(gradient)
-            gradient = gradient if pull_back else LatentUpdate([], gradient)
         reviewed = optax.tree.where(finite, stepped, state)
-        finite &= jnp.isfinite(size)
-        fill = 0 if zero_nonfinite else jnp.nan
-        gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
-
-        stepped = stepped._replace(stationarity=jnp.sqrt(size).astype(dtype))
-        skipped = state._replace(nonfinite_count=optax.safe_increment(state.nonfinite_count))
-        stepped = optax.tree.where(finite, stepped, skipped)
+        gradient, stepped = conclude(
+            gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite
+        )
         # A review that does not read the gradient can be run without the backward pass.
         return gradient, with_review(stepped, review_of(reviewed)) if search else stepped
 

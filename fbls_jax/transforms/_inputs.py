@@ -30,14 +30,8 @@ def refuse_masking(params: optax.Params) -> None:
         )
 
 
-def reduce_stacked(
-    stacked: chex.ArrayTree,
-    params: optax.Params | None,
-    num_tasks: int,
-    mask: jax.Array | None,
-    turn: jax.Array | None,
-) -> tuple[jax.Array, Callable[..., chex.ArrayTree]]:
-    """`Jacobian.reduce` for stacked gradients."""
+def check_stacked(stacked: chex.ArrayTree, params: optax.Params | None, num_tasks: int) -> None:
+    """Requires a leading task axis on every leaf."""
     leaves = jax.tree.leaves_with_path(stacked)
     shapes = [jnp.shape(x)[1:] for _, x in leaves]
     if params is not None:
@@ -51,6 +45,16 @@ def reduce_stacked(
                 "weighting first in the chain."
             )
 
+
+def reduce_stacked(
+    stacked: chex.ArrayTree,
+    params: optax.Params | None,
+    num_tasks: int,
+    mask: jax.Array | None,
+    turn: jax.Array | None,
+) -> tuple[jax.Array, Callable[..., chex.ArrayTree]]:
+    """`Jacobian.reduce` for stacked gradients."""
+    check_stacked(stacked, params, num_tasks)
     stacked = _gram.without_masked(stacked, mask)
 
     def combine(weights: jax.Array, pull_back: bool) -> chex.ArrayTree:

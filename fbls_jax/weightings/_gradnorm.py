@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from fbls_jax._base._checks import check_range
+from fbls_jax.weightings._adam import Moments, adam_direction, init_moments
 from fbls_jax.weightings._common import divide
 from fbls_jax.weightings._gram import StatefulWeighting, as_gramian
 
@@ -22,7 +22,7 @@ class GradNormState(NamedTuple):
 
     weights: jax.Array
     initial_losses: jax.Array
-    adam: tuple[jax.Array, ...]
+    adam: Moments
 
 
 def gradnorm(alpha: float = 1.5, learning_rate: float = 0.025) -> StatefulWeighting:
@@ -51,13 +51,9 @@ def gradnorm(alpha: float = 1.5, learning_rate: float = 0.025) -> StatefulWeight
     """
     check_range("alpha", alpha, 0)
     check_range("learning_rate", learning_rate, 0, open_low=True)
-    # One Adam per weight, so that a masked task's stands still. Its state is kept unnamed, or
-    # `optax.tree.get(state, "mu")` would be ambiguous in a chain with the model's Adam.
-    adam = optax.scale_by_adam(eps=0.0)
 
     def init(num_tasks: int) -> GradNormState:
-        ones = jnp.ones(num_tasks)
-        return GradNormState(ones, jnp.zeros(num_tasks), tuple(jax.vmap(adam.init)(ones)))
+        return GradNormState(jnp.ones(num_tasks), jnp.zeros(num_tasks), init_moments(num_tasks))
 
     def update(gramian: jax.Array, state: GradNormState, *, mask: Any, losses: Any) -> Any:
         if losses is None:
@@ -74,15 +70,13 @@ def gradnorm(alpha: float = 1.5, learning_rate: float = 0.025) -> StatefulWeight
         initial = jnp.where(state.initial_losses > 0, state.initial_losses, losses)
         weights, norms = relative(state.weights), jnp.sqrt(jnp.diag(gramian))
         excess = relative(weights * norms) - relative(divide(losses, initial)) ** alpha
-        step, moments = jax.vmap(adam.update)(
-            jnp.sign(excess) * norms, optax.ScaleByAdamState(*state.adam)
-        )
+        step, moments = adam_direction(jnp.sign(excess) * norms, state.adam, mask, eps=0.0)
         lowest = jnp.maximum(weights / 2, jnp.finfo(weights.dtype).eps)
-        moved = jnp.maximum(weights - learning_rate * jnp.where(moments.nu > 0, step, 0), lowest)
+        moved = jnp.maximum(weights - learning_rate * step, lowest)
         moved = relative(moved) * jnp.mean(state.weights, where=mask)
         new_state = jax.tree.map(
             lambda new, old: jnp.where(mask, new, old).astype(old.dtype),
-            GradNormState(moved, initial, tuple(moments)),
+            GradNormState(moved, initial, moments),
             state,
         )
         return weights.astype(gramian.dtype), None, new_state

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fbls_jax._base._trees import total, widen
+from fbls_jax.weightings._loss_weighting import LossWeighting
 
 _SMALLEST_SAMPLE = 1024  # Entries. Fewer would save nothing, and give noisy cosines.
 
@@ -34,9 +35,18 @@ def as_stateful(weighting: Weighting | StatefulWeighting) -> StatefulWeighting:
     """Gives a plain weighting an empty state. It gets `mask=` only when there is a mask."""
     if isinstance(weighting, StatefulWeighting):
         return weighting
+    if isinstance(weighting, LossWeighting):
+        raise TypeError(
+            "weighting reads the losses, and this wrapper takes only weightings of the Gram "
+            "matrix: pass it straight to fb.combine_tasks or fb.fbls."
+        )
 
     def update(gramian: jax.Array, state: Any, *, mask: Any, losses: Any) -> Any:
-        weights, info = weighting(gramian) if mask is None else weighting(gramian, mask=mask)
+        result: Any = weighting(gramian) if mask is None else weighting(gramian, mask=mask)
+        if isinstance(result, StatefulWeighting | LossWeighting):
+            name = getattr(weighting, "__name__", "weighting")
+            raise TypeError(f"{name} makes a weighting, and is not one: call it, as in {name}().")
+        weights, info = result
         return weights, info, state
 
     return StatefulWeighting(lambda num_tasks: (), update)

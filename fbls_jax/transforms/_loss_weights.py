@@ -1,0 +1,101 @@
+"""`combine_tasks` for a `LossWeighting`: the gradient of a weighted sum of the losses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fbls_jax._base._tasks import per_task, task_mask_vector
+from fbls_jax._base._trees import scalar_dtype, widen
+from fbls_jax.jacobian._blocks import scaled
+from fbls_jax.transforms._inputs import as_jacobian, check_stacked, refuse_masking
+from fbls_jax.transforms._penalties import named_penalties, plain_coefficient
+from fbls_jax.transforms._state import CombineTasksState, conclude, initial_state
+from fbls_jax.weightings._loss_weighting import LossWeighting
+
+
+def weigh_losses(
+    num_tasks: int, weighting: LossWeighting, penalties: Any, pull_back: bool, zero_nonfinite: bool
+) -> optax.GradientTransformationExtraArgs:
+    """The arguments are those of `combine_tasks`."""
+
+    def init_fn(params: optax.Params) -> CombineTasksState:
+        refuse_masking(params)
+        ones, own = jnp.ones(num_tasks, scalar_dtype(params)), weighting.init(num_tasks)
+        return initial_state(ones, own, jax.eval_shape(weighting.update, ones, own, mask=ones > 0))
+
+    def weigh(
+        losses: jax.Array, state: CombineTasksState, named: Any
+    ) -> tuple[jax.Array, CombineTasksState]:
+        """The weights of the active tasks, and the one that the other losses get."""
+        excess, mask = losses, state.active
+        if weighting.min_losses is not None:
+            excess = losses - _bounds(weighting.min_losses, num_tasks, named).astype(losses.dtype)
+            mask &= ~(excess <= 0)
+        excess = jnp.where(mask, excess, 1)
+        weights, info, own = weighting.update(excess, state.weighting_state, mask=mask)
+        weights = jnp.where(mask, weights, 0).astype(losses.dtype)
+        plain = plain_coefficient(weights, jnp.where(mask, abs(excess), 0))
+        weights = jnp.where(state.active & ~mask, plain, weights)
+        return plain, state._replace(weights=weights, weighting_info=info, weighting_state=own)
+
+    def update_fn(
+        updates: Any,
+        state: CombineTasksState,
+        params: optax.Params | None = None,
+        *,
+        task_mask: Any = None,
+        losses: Any = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, CombineTasksState]:
+        jacobian = as_jacobian(updates)
+        if jacobian is not None:
+            jacobian.check_num_tasks(num_tasks)
+            named, losses = jacobian.losses, jacobian.values
+        elif losses is not None:
+            check_stacked(updates, params, num_tasks)
+            named, losses = losses, per_task("losses", losses, num_tasks)
+        else:
+            raise ValueError(
+                "losses=None, but this weighting reads the losses: pass the Jacobian from "
+                "fb.linearize, or call update(stacked_grads, state, params, losses=losses)."
+            )
+        losses = losses.astype(state.weights.dtype)
+        mask = task_mask_vector(task_mask, num_tasks, named)
+        present = jnp.ones(num_tasks, bool) if mask is None else mask
+        penalty = named_penalties(penalties, num_tasks, named)
+        if jacobian is not None and jacobian.reads_latent.any():
+            penalty |= ~jacobian.reads_latent
+        absent = present & jnp.isnan(losses) & ~penalty
+        finite = (present & ~absent).any() | ~present.any()
+        present &= ~absent
+
+        plain, stepped = weigh(losses, state._replace(active=present & ~penalty), named)
+        weights = jnp.where(present & penalty, plain, stepped.weights)
+        finite &= (jnp.isfinite(losses) & jnp.isfinite(weights)).all(where=present)
+        # The backward pass may run in float16, so it gets weights of at most 1. A weight of NaN
+        # spoils the step, unless the task's gradient is zero.
+        largest = abs(weights).max()
+        weights = jnp.where(absent, jnp.nan, weights / jnp.where(largest > 0, largest, 1))
+        if jacobian is None:
+            gradient = jax.tree.map(lambda rows: _weighted_sum(weights, rows), updates)
+        else:
+            gradient = jacobian.weighted_gradient(weights, mask is not None, pull_back)
+        gradient = jax.tree.map(lambda g: (largest * widen(g)).astype(g.dtype), gradient)
+        return conclude(gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite)
+
+    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _bounds(min_losses: Any, num_tasks: int, named: Any) -> jax.Array:
+    if isinstance(min_losses, Mapping | list | tuple) or jnp.ndim(min_losses):
+        return per_task("min_losses", min_losses, num_tasks, named)
+    return jnp.asarray(min_losses)
+
+
+def _weighted_sum(weights: jax.Array, rows: jax.Array) -> jax.Array:
+    """Σₜ weights[t]·rows[t], in which a zero on either side removes a NaN on the other."""
+    terms = scaled(jnp.expand_dims(weights, range(1, rows.ndim)), widen(rows))
+    return jnp.where(rows == 0, 0, terms).sum(0).astype(rows.dtype)
