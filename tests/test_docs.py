@@ -75,7 +75,7 @@ class TestFloat16Recipe:
             params, state, scaler, _ = recipe.float16_step(params, state, scaler, recipe.x, y)
         return params, state, scaler
 
-    def test_the_scale_saves_a_gradient_that_underflows(self, recipe):
+    def test_the_scale_saves_a_gradient_that_underflows_in_the_heads(self, recipe):
         params, y = {**recipe.params, "heads": recipe.params["heads"] / 2**16}, 0 * recipe.y
         unscaled, _, _ = self.run(recipe, params, y, [1])
         assert_same_bits(unscaled["encoder"], params["encoder"])
@@ -86,6 +86,18 @@ class TestFloat16Recipe:
             chex.assert_trees_all_close(
                 *(optax.tree.get(s, name) for s in (state, exact)), rtol=0.01
             )
+
+    def test_the_scale_saves_a_gradient_that_underflows_in_the_encoder(self, recipe):
+        batch = jnp.zeros_like(recipe.x).at[0, 0].set(2.0**-24), recipe.y
+        start = jax.jit(recipe.step)(recipe.params, recipe.tx.init(recipe.params), *batch)[:2]
+        _, exact, _ = jax.jit(recipe.step)(*start, *batch)
+        unscaled, scaled = (
+            recipe.float16_step(*start, recipe.DynamicScale(scale=jnp.float32(scale)), *batch)[1]
+            for scale in (1, 2**14)
+        )
+        assert unscaled.weighting.stationarity == 0
+        momenta = (optax.tree.get(state, "mu")["encoder"] for state in (scaled, exact))
+        chex.assert_trees_all_close(*map(jnp.linalg.norm, momenta), rtol=0.01)
 
     def test_an_overflow_skips_the_step_and_lowers_the_scale(self, recipe):
         params, state, _ = self.run(recipe, recipe.params, recipe.y, [2**10] * 3)
