@@ -19,7 +19,7 @@ nav:
   - getting-started.md
   - choosing.md
   - Recipes:
-      - recipes.md
+      - The optimiser: recipes.md
       - recipes/tasks.md
       - recipes/frameworks.md
       - recipes/precision.md
@@ -33,7 +33,7 @@ nav:
   - benchmarks.md
   - faq.md
   - API reference:
-      - api.md
+      - Overview: api.md
       - api/fb.md
       - api/weightings.md
       - api/pareto.md
