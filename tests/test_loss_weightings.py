@@ -54,9 +54,10 @@ def liu_2019(history):
         yield 3 * softmax(means[epoch - 1] / means[epoch - 2] / 2) if epoch > 1 else np.ones(3)
 
 
-def liu_2023(history):
+def liu_2023(history, afters=None):
     logits, direction = np.zeros(3), adam()
-    for losses, after in zip(history, np.roll(history, -1, 0), strict=True):
+    afters = np.roll(history, -1, 0) if afters is None else afters
+    for losses, after in zip(history, afters, strict=True):
         z = softmax(logits)
         yield z / losses / (z / losses).sum()
         delta = slope(softmax, logits) @ (np.log(losses) - np.log(after))
@@ -107,6 +108,18 @@ def weights_over(name, losses, masks=True):
 def test_follows_the_published_formulas(name):
     expected = list(CASES[name][1](LOSSES))
     np.testing.assert_allclose(weights_over(name, LOSSES), expected, rtol=3e-4)
+
+
+def test_famo_takes_the_losses_after_a_step_on_its_own_batch():
+    tx = fb.combine_tasks(3, weightings.famo(min_losses=2.0))
+    afters = LOSSES * np.random.default_rng(1).uniform(0.9, [1, 0.99, 0.98], LOSSES.shape)
+
+    def step(state, inputs):
+        return tx.update(jnp.eye(3), state, losses=inputs[0], losses_after=inputs[1])[::-1]
+
+    inputs = LOSSES + 2, np.roll(afters, 1, 0) + 2
+    _, weights = jax.lax.scan(step, tx.init(jnp.zeros(3)), inputs)
+    np.testing.assert_allclose(weights, list(liu_2023(LOSSES, afters)), rtol=1e-3)
 
 
 @every_case

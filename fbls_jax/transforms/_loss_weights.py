@@ -1,5 +1,6 @@
 """`combine_tasks` for a `LossWeighting`: the gradient of a weighted sum of the losses."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fbls_jax._base._checks import check_range
 from fbls_jax._base._tasks import per_task, task_mask_vector
 from fbls_jax._base._trees import scalar_dtype, widen
 from fbls_jax.jacobian._blocks import scaled
@@ -27,15 +29,18 @@ def weigh_losses(
         return initial_state(ones, own, jax.eval_shape(weighting.update, ones, own, mask=ones > 0))
 
     def weigh(
-        losses: jax.Array, state: CombineTasksState, named: Any
+        losses: jax.Array, state: CombineTasksState, named: Any, after: Any
     ) -> tuple[jax.Array, CombineTasksState]:
         """The weights of the active tasks, and the one that the other losses get."""
-        excess, mask = losses, state.active
+        bounds, mask, extra = jnp.zeros_like(losses), state.active, {}
         if weighting.min_losses is not None:
-            excess = losses - _bounds(weighting.min_losses, num_tasks, named).astype(losses.dtype)
-            mask &= ~(excess <= 0)
-        excess = jnp.where(mask, excess, 1)
-        weights, info, own = weighting.update(excess, state.weighting_state, mask=mask)
+            bounds = _bounds(weighting.min_losses, num_tasks, named).astype(losses.dtype)
+            mask &= losses > bounds
+        if after is not None:
+            after = per_task("losses_after", after, num_tasks, named).astype(losses.dtype)
+            extra["losses_after"] = after - bounds
+        excess = jnp.where(mask, losses - bounds, 1)
+        weights, info, own = weighting.update(excess, state.weighting_state, mask=mask, **extra)
         weights = jnp.where(mask, weights, 0).astype(losses.dtype)
         plain = plain_coefficient(weights, jnp.where(mask, abs(excess), 0))
         weights = jnp.where(state.active & ~mask, plain, weights)
@@ -48,6 +53,7 @@ def weigh_losses(
         *,
         task_mask: Any = None,
         losses: Any = None,
+        losses_after: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
         jacobian = as_jacobian(updates)
@@ -72,7 +78,8 @@ def weigh_losses(
         finite = (present & ~absent).any() | ~present.any()
         present &= ~absent
 
-        plain, stepped = weigh(losses, state._replace(active=present & ~penalty), named)
+        stepped = state._replace(active=present & ~penalty)
+        plain, stepped = weigh(losses, stepped, named, losses_after)
         weights = jnp.where(present & penalty, plain, stepped.weights)
         finite &= (jnp.isfinite(losses) & jnp.isfinite(weights)).all(where=present)
         # The backward pass may run in float16, so it gets weights of at most 1. A weight of NaN
@@ -92,6 +99,7 @@ def weigh_losses(
 def _bounds(min_losses: Any, num_tasks: int, named: Any) -> jax.Array:
     if isinstance(min_losses, Mapping | list | tuple) or jnp.ndim(min_losses):
         return per_task("min_losses", min_losses, num_tasks, named)
+    check_range("min_losses", min_losses, -math.inf, open_low=True)
     return jnp.asarray(min_losses)
 
 

@@ -34,9 +34,11 @@ def famo(
 
         (∂z/∂ξ)ᵀ(log L − log L′) + γξ.
 
-    The paper measures L′ on the same batch, with a second forward pass. Here it is the next step's
-    loss, which is free. With full batches the two are the same. With mini-batches the noise slows
-    the logits, so the weights stay closer to 1/Lₜ.
+    By default L′ is the next step's losses, which are free. With full batches that is the paper's
+    method. With mini-batches their noise holds the logits back, so the weights stay close to 1/Lₜ.
+    The paper measures L′ on the same batch, with a second forward pass. To do so, evaluate the
+    losses again after each step, and pass them to the next as `tx.update(..., losses_after=...)`.
+    The first step ignores them.
 
     Args:
         learning_rate: Adam's, for ξ.
@@ -61,14 +63,18 @@ def famo(
     def init(num_tasks: int) -> FAMOState:
         return FAMOState(jnp.zeros(num_tasks), jnp.zeros(num_tasks), init_moments(num_tasks))
 
-    def update(losses: jax.Array, state: FAMOState, *, mask: jax.Array) -> Any:
-        twice = mask & (state.last_losses > 0)
-        gains = jnp.where(twice, jnp.log(state.last_losses) - jnp.log(losses), 0)
+    def update(
+        losses: jax.Array, state: FAMOState, *, mask: jax.Array, losses_after: Any = None
+    ) -> Any:
+        kept = jnp.where(mask, losses, 0)
+        gains = jnp.log(state.last_losses) - jnp.log(kept if losses_after is None else losses_after)
+        twice = jnp.isfinite(gains)  # Whether a task was measured on both sides of the step.
+        gains = jnp.where(twice, gains, 0)
         shares = jax.nn.softmax(state.logits, where=twice)
         gradient = shares * (gains - (shares * gains).sum()) + weight_decay * state.logits
         direction, adam = adam_direction(gradient, state.adam, twice)
         logits = state.logits - learning_rate * direction
         weights = jax.nn.softmax(logits - jnp.log(losses), where=mask)
-        return weights, None, FAMOState(logits, jnp.where(mask, losses, 0), adam)
+        return weights, None, FAMOState(logits, kept, adam)
 
     return LossWeighting(init, update, min_losses)

@@ -16,6 +16,7 @@ class LossWeighting(NamedTuple):
         init: `init(num_tasks) -> state`.
         update: `update(losses, state, *, mask) -> (weights, info, state)`. `mask` is false for
             each loss to ignore on this step, which arrives as 1 and whose weight is not used.
+            If the transformation's `update` is given `losses_after=`, as for `famo`, so is this.
         min_losses: a lower bound of the losses, as one number or one for each, structured like
             them. `update` gets each loss less its bound, which is always positive: a task that is
             not above its bound is hidden from it, and on that step gets the weight of a penalty.
