@@ -4,6 +4,7 @@ Give a CSV or TSV file of texts and labels for each task. With none, it makes th
 docstrings and error messages of Python's standard library.
 """
 
+import collections
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -110,7 +111,7 @@ def load(args: Any) -> tuple[bert.Bert, Any, Tasks]:
     for name, (texts, labels) in sets.items():
         tokens = sentences.tokenize(tokenizer, texts, args.length, model.padding)
         tasks[name] = sentences.make_task(name, tokens, labels, args.held_back)
-        print(f"{name}: {len(texts)} sentences, with the labels {tasks[name].classes}")
+        print(f"{name}: {dict(collections.Counter(labels.tolist()).most_common())}")
     return model, base, tasks
 
 

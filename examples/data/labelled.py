@@ -1,24 +1,31 @@
 """CSV and TSV files with a text and a label on each row."""
 
 import collections
+import contextlib
 import csv
 import io
 import re
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from examples.data.dataset import read_text_bytes
 
+Label = int | str
 Rows = dict[int, list[str]]  # The cells of each row, by the line where it starts.
 
 _LABEL_NAMES = ("label", "labels", "class", "category", "target", "sentiment")
 _TEXT_NAMES = ("text", "sentence", "review", "content", "question")
+_MISSING = re.compile(r"nan|#?n/a|null|#[a-z/0]+[!?]")  # As pandas and spreadsheets write it.
 _SAMPLE = 2**16  # Characters that the separator is judged by.
 
 
-def read_pairs(path: Path) -> list[tuple[str, str]]:
-    """Each row's text and label. Rows that lack either are left out, with a note."""
+def read_pairs(path: Path) -> list[tuple[str, Label]]:
+    """Each row's text and label. Rows that lack either are left out, with a note.
+
+    The labels are all integers, or else all lower-case strings.
+    """
     rows = _parse(_decode(read_text_bytes(path)))
     header = next((line for line, row in list(rows.items())[:10] if _named_columns(row)), None)
     if header:
@@ -35,15 +42,36 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
         row += [""] * (width - len(row))
     if not header:
         text, label = _guess_columns(rows)
-        _drop_header(rows, label)
-    pairs = {line: (row[text], row[label]) for line, row in rows.items()}
-    blank = [line for line, pair in pairs.items() if not all(pair)]
-    if len(blank) == len(pairs):
+        if header := _guess_header(rows, label):
+            _note(path, f"took line {header} for a header")
+            rows = {line: row for line, row in rows.items() if line > header}
+    cleaned = {line: _clean(row[label]) for line, row in rows.items() if row[text]}
+    labels = {line: value for line, value in cleaned.items() if value != ""}
+    if not labels:
         raise ValueError("no row has both a text and a label")
-    if blank:
-        note = f"left out {len(blank)} row(s) with no text or no label, from line {blank[0]}"
-        print(f"{path}: {note}", file=sys.stderr)
-    return [pair for pair in pairs.values() if all(pair)]
+    if blank := rows.keys() - labels.keys():
+        _note(
+            path, f"left out {len(blank)} row(s) with no text or no label, from line {min(blank)}"
+        )
+    words = [line for line, value in labels.items() if isinstance(value, str)]
+    if 0 < len(words) <= len(labels) / 10:
+        raise ValueError(
+            f"line {words[0]} has the label {rows[words[0]][label]!r}, but most are whole numbers"
+        )
+    return [(rows[line][text], str(value) if words else value) for line, value in labels.items()]
+
+
+def _note(path: Path, message: str) -> None:
+    print(f"{path}: {message}", file=sys.stderr)
+
+
+def _clean(cell: str) -> Label:
+    """One spelling for each label, which is "" for a missing one."""
+    label = unicodedata.normalize("NFKC", cell).lower()
+    with contextlib.suppress(ValueError):
+        if (number := float(label)).is_integer() and abs(number) < 2**31:
+            return int(number)
+    return "" if _MISSING.fullmatch(label) else label
 
 
 def _decode(raw: bytes) -> str:
@@ -106,9 +134,11 @@ def _guess_columns(rows: Rows) -> tuple[int, int]:
     return (0, 1) if variety(0) > variety(1) else (1, 0)
 
 
-def _drop_header(rows: Rows, label: int) -> None:
-    """A first row is a header if it has a word for a label that no other row has."""
-    counts = collections.Counter(row[label] for row in rows.values())
-    first = next((line for line, row in rows.items() if all(row)), None)
-    if first and counts[name := rows[first][label]] == 1 and not name.isdecimal():
-        del rows[first]
+def _guess_header(rows: Rows, label: int) -> int | None:
+    """The first full row is a header if it has a word for a label that no other row has."""
+    counts = collections.Counter(_clean(row[label]) for row in rows.values())
+    for line, row in rows.items():
+        if all(row):
+            name = _clean(row[label])
+            return line if name and isinstance(name, str) and counts[name] == 1 else None
+    return None

@@ -1,7 +1,6 @@
 """Sentence classification sets."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,10 +25,9 @@ class Task(NamedTuple):
 def read(path: Path) -> tuple[list[str], np.ndarray]:
     """The distinct sentences of a file, and their labels: integers, or else lower-case strings."""
     with reading(path, "a CSV or TSV file with a text and a label on each row"):
-        labels = {text: label.lower() for text, label in read_pairs(path)}
-    if all(re.fullmatch(r"[-+]?\d{1,9}(\.0*)?", label) for label in labels.values()):
-        return list(labels), np.array([float(label) for label in labels.values()], np.int32)
-    return list(labels), np.array(list(labels.values()), object)
+        labels = dict(read_pairs(path))
+    values = np.array(list(labels.values()))
+    return list(labels), values.astype(np.int32) if values.dtype.kind == "i" else values
 
 
 def tokenize(

@@ -100,9 +100,9 @@ def run(
     if args.compare or args.adam_rate:
         start = adam._replace(rate=args.adam_rate or adam.rate)
         best = tune(loss, start, choices or {}, rate=not args.adam_rate)
-        _, records[str(best)] = finish(best)
-    if tried:
-        print("\nValidation", *(f"{a}: {tried[a]:.4g}" for a in sorted(tried)), sep="\n  ")
+        _, records[f"Adam at {best.rate:g}"] = finish(best)
+        lines = (f"{'*' if a == best else ' '} {a}: {tried[a]:.4g}" for a in sorted(tried))
+        print("\nValidation", *lines, sep="\n")
     table = {k: r["test"] | {"seconds": r["history"][-1]["seconds"]} for k, r in records.items()}
     print(f"\nTest\n{pd.DataFrame(table).to_string(float_format='{:.5g}'.format)}")
     return trained, {label: pd.DataFrame(record["history"]) for label, record in records.items()}
