@@ -240,6 +240,12 @@ def test_weights_too_large_for_float16_do_not_overflow_its_backward_pass():
     assert_close(optax.tree.scale(1e-6, gradient), by_hand(1, 2, 0), 1e-3)
 
 
+def test_a_gradient_too_large_for_float16_skips_the_step():
+    tx, stacked = fb.combine_tasks(2, constant(1e6, 1)), jnp.eye(2, dtype=jnp.float16)
+    gradient, state = jax.jit(tx.update)(stacked, tx.init(stacked[0]), losses=[1.0, 1.0])
+    assert not gradient.any() and state.nonfinite_count == 1
+
+
 def test_a_latent_update_pulls_back_to_the_same_gradient():
     tx = fb.combine_tasks(3, constant(2.0, 3, 5), pull_back=False)
     update, _ = combined(tx, squares)

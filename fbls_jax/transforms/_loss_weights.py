@@ -90,8 +90,9 @@ def weigh_losses(
             gradient = jax.tree.map(lambda rows: _weighted_sum(weights, rows), updates)
         else:
             gradient = jacobian.weighted_gradient(weights, mask is not None, pull_back)
-        gradient = jax.tree.map(lambda g: (largest * widen(g)).astype(g.dtype), gradient)
-        return conclude(gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite)
+        return conclude(
+            gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite, scale=largest
+        )
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 

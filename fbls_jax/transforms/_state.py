@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._base._trees import squared_norm
+from fbls_jax._base._trees import squared_norm, widen
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.weightings._normalization import GradientHistory
 
@@ -85,14 +85,23 @@ def conclude(
     jacobian: Jacobian | None,
     pull_back: bool,
     zero_nonfinite: bool,
+    scale: jax.Array | None = None,
 ) -> tuple[optax.Updates, CombineTasksState]:
-    """The gradient and `stepped`, if all is finite. If not, no gradient, and `state` counts it."""
+    """The gradient and `stepped`, if all is finite. If not, no gradient, and `state` counts it.
+
+    The gradient is multiplied by `scale` after it is measured, which saves a pass over memory.
+    """
     if isinstance(gradient, LatentUpdate):
         assert jacobian is not None
         size = jacobian.psum(squared_norm(gradient.latent)) + squared_norm(gradient.heads)
     else:
         size = squared_norm(gradient)
         gradient = gradient if pull_back else LatentUpdate([], gradient)
+    if scale is not None:
+        size = (scale * jnp.sqrt(size)) ** 2
+        largest = min(float(jnp.finfo(g.dtype).max) for g in jax.tree.leaves(gradient))
+        finite &= jnp.sqrt(size) <= largest
+        gradient = jax.tree.map(lambda g: (scale * widen(g)).astype(g.dtype), gradient)
     finite &= jnp.isfinite(size)
     fill = 0 if zero_nonfinite else jnp.nan
     gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
