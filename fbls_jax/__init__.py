@@ -20,7 +20,8 @@ from fbls_jax.transforms._combine import CombineTasksState, combine_tasks, min_n
 from fbls_jax.transforms._diagnostics import diagnostics
 from fbls_jax.transforms._direction import ScaleByMatrixAdamState, scale_by_matrix_adam
 from fbls_jax.transforms._groups import decay_moving_weights, scale_by_multipliers
-from fbls_jax.transforms._multitask import MultitaskState, multitask
+from fbls_jax.transforms._multitask import multitask
+from fbls_jax.transforms._packing import MultitaskState
 from fbls_jax.transforms._size import ScaleByInitialSizeState, scale_by_initial_size
 from fbls_jax.transforms._skip import skip_nonfinite
 from fbls_jax.weightings._frank_wolfe import FrankWolfeInfo, frank_wolfe

@@ -12,7 +12,7 @@ import optax
 from fbls_jax._base._trees import find_states
 from fbls_jax.jacobian._linearize import linearize, linearize_losses
 from fbls_jax.search._memory import is_due
-from fbls_jax.transforms._multitask import MultitaskState
+from fbls_jax.transforms._packing import MultitaskState
 
 HasAux = bool | Literal["encoder", "heads"]
 

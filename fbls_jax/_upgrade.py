@@ -12,7 +12,7 @@ from fbls_jax._base import _constants
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.transforms._combine import CombineTasksState
 from fbls_jax.transforms._direction import ScaleByMatrixAdamState
-from fbls_jax.transforms._multitask import MultitaskState
+from fbls_jax.transforms._packing import MultitaskState, pack
 
 
 def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> optax.OptState:
@@ -50,10 +50,10 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
         )
     entries = _entries(saved, where)
     if isinstance(fresh, MultitaskState) and "cycle" not in entries:
-        return _multitask_from_1(fresh, entries, where)
-    if isinstance(fresh, CombineTasksState) and "active" not in entries:
+        return pack(_multitask_from_1(fresh.unpacked(), entries, where))
+    if isinstance(fresh, CombineTasksState) and _lacks(entries, fresh, "active"):
         entries = _weighting_from_1(fresh, entries, where)
-    if isinstance(fresh, ScaleByLatentLinesearchState) and "steps" not in entries:
+    if isinstance(fresh, ScaleByLatentLinesearchState) and _lacks(entries, fresh, "steps"):
         entries = _search_from_1(fresh, entries, where)
     children, structure = jax.tree.flatten_with_path(fresh, is_leaf=lambda x: x is not fresh)
     names = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
@@ -65,6 +65,11 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
         _fill(x, entries.get(k), f"{where}/{k}") for k, (_, x) in zip(names, children, strict=True)
     )
     return jax.tree.unflatten(structure, filled)
+
+
+def _lacks(saved: dict[str, Any], fresh: Any, field: str) -> bool:
+    """Whether `fresh` keeps an array in a field that `saved` does not have."""
+    return field not in saved and bool(jax.tree.leaves(getattr(fresh, field)))
 
 
 def _entries(saved: Any, where: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from fbls_jax._base._trees import find_states
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.transforms._combine import CombineTasksState
-from fbls_jax.transforms._multitask import MultitaskState
+from fbls_jax.transforms._packing import MultitaskState, unpack_all
 
 
 def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
         `SearchStatus`. `multitask` and the ready-made optimisers contribute `skipped_in_a_row`.
     """
     report: dict[str, Any] = {}
-    names = task_names(losses)
+    names, opt_state = task_names(losses), unpack_all(opt_state)
     for state in find_states(opt_state, CombineTasksState):
         weights = state.weights[...]
         if names is not None:

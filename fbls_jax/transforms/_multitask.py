@@ -1,6 +1,6 @@
 """The transformation that owns a whole step."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,28 +15,9 @@ from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.search._memory import is_due
 from fbls_jax.transforms._combine import CombineTasksState, review_of, with_review
 from fbls_jax.transforms._inputs import as_jacobian
+from fbls_jax.transforms._packing import MultitaskState, pack
 from fbls_jax.transforms._rounding import carry_remainders, init_remainders
 from fbls_jax.transforms._skip import undo_unless
-
-
-class MultitaskState(NamedTuple):
-    """State of `multitask`.
-
-    Attributes:
-        weighting: the task weighting's state.
-        optimizer: the optimiser's.
-        search: the search's, or `None`.
-        remainders: what rounding has withheld from each half-precision parameter.
-        cycle: the calls of `update` so far, and `search_every`. They say which steps search.
-        skipped_in_a_row: the steps since the parameters last moved.
-    """
-
-    weighting: CombineTasksState
-    optimizer: optax.OptState
-    search: optax.OptState
-    remainders: dict[str, jax.Array]
-    cycle: jax.Array
-    skipped_in_a_row: jax.Array
 
 
 def multitask(
@@ -85,7 +66,7 @@ def multitask(
         searched = None if scale is None else scale.init(params)
         # A monotone search promises the very step that it tested.
         monotone = any(s.memory is None for s in _searches(searched))
-        return MultitaskState(
+        state = MultitaskState(
             weighting=weighted,
             optimizer=direct.init(jax.tree.map(widen, params)),
             search=searched,
@@ -93,6 +74,7 @@ def multitask(
             cycle=jnp.array([0, search_every], jnp.int32),
             skipped_in_a_row=jnp.zeros((), jnp.int32),
         )
+        return pack(state)
 
     def update_fn(
         updates: Any,
@@ -103,7 +85,7 @@ def multitask(
         **extra_args: Any,
     ) -> tuple[optax.Updates, MultitaskState]:
         _check_inputs(state, params, search)
-        jacobian = as_jacobian(updates)
+        jacobian, state = as_jacobian(updates), state.unpacked()
         extra_args["jacobian"] = jacobian
         search = True if search is None and search_every == 1 else search
 
@@ -150,7 +132,7 @@ def multitask(
             taken &= searched.status == SearchStatus.ACCEPTED
         cycle = jnp.stack([optax.safe_increment(state.cycle[0]), jnp.int32(search_every)])
         skipped = jnp.where(taken, 0, optax.safe_increment(state.skipped_in_a_row))
-        return step, MultitaskState(weighted, inner[0], inner[1], remainders, cycle, skipped)
+        return step, pack(MultitaskState(weighted, inner[0], inner[1], remainders, cycle, skipped))
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 

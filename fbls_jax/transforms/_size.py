@@ -11,17 +11,19 @@ from fbls_jax._base import _constants
 from fbls_jax._base._matrices import matrix_shape
 from fbls_jax._base._trees import widen
 
+_MOST_STACKED = 40
+
 
 class ScaleByInitialSizeState(NamedTuple):
     """State of `scale_by_initial_size`.
 
     Attributes:
-        sizes: for each array, its size and the share of it that is in use. One vector for all the
-            arrays would give each a kernel of its own to compile.
+        sizes: a row for each array, of its size and the share of it that is in use. Up to 40 rows
+            are stacked, and more are a list.
         idle: the steps since these were last revised.
     """
 
-    sizes: Any
+    sizes: jax.Array | list[jax.Array]
     idle: jax.Array
 
 
@@ -48,6 +50,11 @@ def _revise(sizes: jax.Array, update: jax.Array, x: jax.Array, steps: jax.Array)
     return jnp.array([size, jnp.clip(share, 1 / _constants.RELEASE_STEPS, 1)], jnp.float32)
 
 
+def _stored(rows: list[jax.Array]) -> jax.Array | list[jax.Array]:
+    """One array is quicker to pass to a device, but then equal layers cannot share a kernel."""
+    return jnp.stack(rows) if 0 < len(rows) <= _MOST_STACKED else rows
+
+
 def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """Multiplies each array's update by the array's size at the start, so one rate suits them all.
 
@@ -66,7 +73,8 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """
 
     def init_fn(params: optax.Params) -> ScaleByInitialSizeState:
-        return ScaleByInitialSizeState(jax.tree.map(_measure, params), jnp.zeros((), jnp.int32))
+        sizes = _stored([_measure(x) for x in jax.tree.leaves(params)])
+        return ScaleByInitialSizeState(sizes, jnp.zeros((), jnp.int32))
 
     def update_fn(
         updates: optax.Updates,
@@ -76,13 +84,16 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
         search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByInitialSizeState]:
-        sizes, idle = state.sizes, state.idle + 1
-        scaled = jax.tree.map(lambda u, s: u * (s[0] * s[1]).astype(u.real.dtype), updates, sizes)
+        (leaves, structure), idle = jax.tree.flatten(updates), state.idle + 1
+        rows = list(state.sizes)
+        scaled = (u * (s[0] * s[1]).astype(u.real.dtype) for u, s in zip(leaves, rows, strict=True))
+        updates = jax.tree.unflatten(structure, scaled)
         if search is False:
-            return scaled, ScaleByInitialSizeState(sizes, idle)
+            return updates, ScaleByInitialSizeState(state.sizes, idle)
         if params is None:
             raise ValueError("params=None: scale_by_initial_size needs the parameters in `update`.")
-        sizes = jax.tree.map(lambda *arrays: _revise(*arrays, idle), sizes, updates, params)
-        return scaled, ScaleByInitialSizeState(sizes, jnp.zeros_like(idle))
+        each = zip(rows, leaves, jax.tree.leaves(params), strict=True)
+        sizes = _stored([_revise(*arrays, idle) for arrays in each])
+        return updates, ScaleByInitialSizeState(sizes, jnp.zeros_like(idle))
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)

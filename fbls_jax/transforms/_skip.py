@@ -10,13 +10,14 @@ from fbls_jax._base._trees import find_states, keep_if
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.transforms._combine import CombineTasksState
+from fbls_jax.transforms._packing import MultitaskState, unpack_all
 
 
 def undo_unless(taken: jax.Array, status: jax.Array, new_state: Any, state: Any) -> Any:
     """`new_state` if the step was `taken`. If not, `state`, whose searches report `status`."""
 
     def choose(new: Any, old: Any) -> Any:
-        if isinstance(new, CombineTasksState):  # It has kept its own statistics.
+        if isinstance(new, CombineTasksState | MultitaskState):  # It has kept its own statistics.
             return new
         if isinstance(new, ScaleByLatentLinesearchState):
             zero = jnp.zeros_like(old.step_size)
@@ -25,7 +26,7 @@ def undo_unless(taken: jax.Array, status: jax.Array, new_state: Any, state: Any)
             )
         return new if new is old else optax.tree.where(taken, new, old)
 
-    ours = CombineTasksState | ScaleByLatentLinesearchState
+    ours = CombineTasksState | MultitaskState | ScaleByLatentLinesearchState
     return jax.tree.map(choose, new_state, state, is_leaf=lambda x: isinstance(x, ours))
 
 
@@ -45,7 +46,7 @@ def skip_nonfinite(inner: optax.GradientTransformation) -> optax.GradientTransfo
     inner = optax.with_extra_args_support(inner)
 
     def faults(state: optax.OptState) -> jax.Array:
-        weightings = find_states(state, CombineTasksState)
+        weightings = find_states(unpack_all(state), CombineTasksState)
         if not weightings:
             raise ValueError(
                 "inner has no task weighting to report a fault: start the chain with fb.min_norm, "
