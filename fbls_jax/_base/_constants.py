@@ -28,8 +28,9 @@ MEMORY_SHARE = 0.1
 """No moment remembers more than this share of the run so far, as early gradients are far larger."""
 NOISE_FLOOR = 1e-5
 """Of the shared gradient's typical entry. Float32 rounding is 100 times smaller still."""
-LARGEST_ROTATED_NETWORK = 2**18
-"""In parameters. Eigenbases can triple the state, and add little to a large network."""
+SMALL_NETWORK = 2**18
+"""In parameters. Eigenbases can triple the state, and add little to a larger network. Up to here,
+weights that start small also do better at the rate of a usual start."""
 LARGEST_ROTATED_SIDE = 256
 """A side's factorisation costs its cube, so a longer one is left as it is."""
 NEWTON_SCHULZ = (

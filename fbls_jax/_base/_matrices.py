@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import optax
+
+from fbls_jax._base import _constants
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int, int]:
@@ -17,6 +20,11 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int, int]:
         return shape[0], shape[1], shape[2]
     cuts = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
     return 1, *max(cuts, key=min)
+
+
+def is_small_network(params: Any) -> bool:
+    """Whether the default rule treats these parameters as those of a small network."""
+    return optax.tree.size(params) <= _constants.SMALL_NETWORK
 
 
 def on_any_mesh(fn: Callable[..., Any], *args: Any, like: Any) -> Any:

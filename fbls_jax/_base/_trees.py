@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -41,14 +42,22 @@ def total(arrays: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.add, arrays)
 
 
+def once(x: jax.Array) -> jax.Array:
+    """A scalar that XLA computes once, where it would repeat its arithmetic in every leaf's kernel.
+
+    That slows both compiling and each entry of the loop. A reduction is not repeated, and on a CPU
+    `optimization_barrier` is.
+    """
+    return jnp.where(np.array([True, False]), x, jnp.zeros_like(x)).sum(dtype=x.dtype)
+
+
 def squared_norm(tree: Any) -> jax.Array:
     """‖tree‖²."""
     leaves = list(map(widen, jax.tree.leaves(tree)))
     if small := list(filter(is_small, leaves)):
         leaves = [join(small), *itertools.filterfalse(is_small, leaves)]
     parts = [optax.tree.norm(leaf, squared=True) for leaf in leaves]
-    # XLA would copy a chain of additions into every kernel that reads the total, so compiling
-    # would be quadratic in the leaves. It does not copy a reduction, which `abs` keeps intact.
+    # `abs` stops XLA from making this a chain of additions, which it would repeat: see `once`.
     return jnp.abs(jnp.stack(parts)).sum() if parts else jnp.zeros((), jnp.float32)
 
 

@@ -12,7 +12,7 @@ import optax
 from fbls_jax._base._programs import entries
 from fbls_jax.search._latent_models import Line
 
-_ENTRIES_PER_WAIT = 2**27  # About what a GPU computes in the time of one wait for the host.
+_ENTRIES_PER_WAIT = 2**29  # About what a GPU computes in the time of one wait for the host.
 
 
 class SearchStatus(enum.IntEnum):

@@ -10,7 +10,7 @@ import optax
 from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count, check_range
 from fbls_jax._base._tasks import task_mask_vector
-from fbls_jax._base._trees import keep_if, scalar_dtype, squared_norm
+from fbls_jax._base._trees import keep_if, once, scalar_dtype, squared_norm
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
@@ -188,9 +188,9 @@ def scale_by_latent_linesearch(
         outcome = outcome.marked(SearchStatus.NONFINITE, ~finite)
 
         accepted = outcome.status == SearchStatus.ACCEPTED
-        rate = jnp.where(accepted, outcome.step_size, 0)
+        rate = once(jnp.where(accepted, outcome.step_size, 0))
         kept = optax.tree.where(finite, kept.observe(losses.astype(dtype), mask), memory)
-        update = keep_if(accepted, jax.tree.map(lambda u: (rate * u).astype(u.dtype), update))
+        update = keep_if(rate > 0, jax.tree.map(lambda u: (rate * u).astype(u.dtype), update))
         return update, ScaleByLatentLinesearchState(
             step_size=jnp.where(accepted, rate / multiplier, 0),
             learning_rate=rate,

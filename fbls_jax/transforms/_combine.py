@@ -168,7 +168,7 @@ def _combine(
         state = initial_state(zeros, own, jax.eval_shape(solve, jnp.diag(zeros), own))
         if not running:
             return state
-        review = Review(jnp.ones_like(zeros), jnp.zeros(num_tasks, jnp.int32))
+        review = Review(jnp.ones_like(zeros), jnp.zeros_like(zeros))
         return state._replace(history=GradientHistory.init(num_tasks, zeros.dtype), review=review)
 
     def weigh(

@@ -18,21 +18,25 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
 
     Args:
         opt_state: the optimiser's state.
-        losses: if this is the dict of losses, the weights come back under its names.
+        losses: if this is the dict of losses, the per-task figures come back under its names.
 
     Returns:
-        A dict. A task weighting contributes `weights`, `stationarity` and `nonfinite_count`. A
-        search contributes `step_size`, `learning_rate`, `num_trials`, `accepted` and `status`, a
-        `SearchStatus`. `multitask` and the ready-made optimisers contribute `skipped_in_a_row`.
+        A dict. A task weighting contributes `weights`, `stationarity` and `nonfinite_count`, and
+        under running normalisation `gradient_norms`, the tasks' running means. A search contributes
+        `step_size`, `learning_rate`, `num_trials`, `accepted` and `status`, a `SearchStatus`.
+        `multitask` and the ready-made optimisers contribute `skipped_in_a_row`.
     """
     report: dict[str, Any] = {}
     names, opt_state = task_names(losses), unpack_all(opt_state)
+
+    def named(values: jax.Array) -> Any:
+        return dict(zip(names, jax.numpy.unstack(values, axis=-1), strict=True)) if names else values
+
     for state in find_states(opt_state, CombineTasksState):
-        weights = state.weights[...]
-        if names is not None:
-            weights = dict(zip(names, jax.numpy.unstack(weights, axis=-1), strict=True))
+        if state.history is not None:
+            report["gradient_norms"] = named(state.history.mean_norms[...])
         report |= {
-            "weights": weights,
+            "weights": named(state.weights[...]),
             "stationarity": state.stationarity[...],
             "nonfinite_count": state.nonfinite_count[...],
         }

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import matrix_shape, on_any_mesh
+from fbls_jax._base._matrices import is_small_network, matrix_shape, on_any_mesh
 from fbls_jax._base._programs import multiplications
-from fbls_jax._base._trees import widen
+from fbls_jax._base._trees import once, widen
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.search._pretrained import looks_trained
 from fbls_jax.transforms._eigenbasis import Sides, init_sides, refresh, rotate, rotate_back
@@ -107,7 +107,7 @@ def scale_by_matrix_adam(
 
     def init_fn(params: optax.Params) -> ScaleByMatrixAdamState:
         params = jax.tree.map(widen, params)
-        small = optax.tree.size(params) <= _constants.LARGEST_ROTATED_NETWORK
+        small = is_small_network(params)
         leaves = jax.tree.leaves(params) if (small if eigenbasis is None else eigenbasis) else []
         sides = {str(i): sides for i, x in enumerate(leaves) if (sides := init_sides(x))}
         count, mu, _ = optax.scale_by_adam().init(params)
@@ -130,9 +130,9 @@ def scale_by_matrix_adam(
         precise = sides and jacobian is not None and jacobian.latent is None
         longest = _constants.PRECISE_MOMENT_MEMORY if precise else _constants.FIRST_MOMENT_MEMORY
         age = state.count.astype(jnp.float32)
-        fast = 1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, longest)
+        fast = once(1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, longest))
         slow = jnp.minimum(1 + age, 10 + _constants.MEMORY_SHARE * age)
-        slow = 1 / jnp.minimum(slow, _constants.SECOND_MOMENT_MEMORY)
+        slow = once(1 / jnp.minimum(slow, _constants.SECOND_MOMENT_MEMORY))
 
         steps = []
         for i, g in enumerate(grads):

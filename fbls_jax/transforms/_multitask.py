@@ -8,7 +8,7 @@ import optax
 
 from fbls_jax._base._checks import check_count
 from fbls_jax._base._tasks import task_names
-from fbls_jax._base._trees import find_states, keep_if, widen
+from fbls_jax._base._trees import find_states, keep_if, once, widen
 from fbls_jax.jacobian._jacobian import LatentUpdate
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
@@ -94,7 +94,7 @@ def multitask(
 
         gradient, weighted = weigh_tasks(bool(search))
         finite = weighted.nonfinite_count == state.weighting.nonfinite_count
-        taken = finite & (weighted.stationarity > 0)
+        taken = once(finite & (weighted.stationarity > 0))
         fault = jnp.where(finite, SearchStatus.NO_STEP, SearchStatus.NONFINITE).astype(jnp.int32)
         names = None if jacobian is None else task_names(jacobian.losses)
         active = dict(zip(names, weighted.active, strict=True)) if names else weighted.active

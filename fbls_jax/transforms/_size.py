@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import matrix_shape
+from fbls_jax._base._matrices import is_small_network, matrix_shape
 from fbls_jax._base._trees import widen
 
 _MOST_STACKED = 40
@@ -32,13 +32,14 @@ def _is_vector(x: jax.Array) -> bool:
 
 
 @jax.jit
-def _measure(x: jax.Array) -> jax.Array:
+def _measure(x: jax.Array, small: bool = False) -> jax.Array:
     if _is_vector(x):
         rms = jnp.sqrt((abs(widen(x)) ** 2).sum() / max(x.size, 1))
         size = jnp.maximum(_constants.VECTOR_SIZE, _constants.VECTOR_SHARE * rms)
     else:
-        floor = _constants.SMALLEST_GAIN / math.prod(matrix_shape(x.shape)[1:]) ** 0.25
-        size = jnp.maximum(widen(x).std(), floor)
+        sides = matrix_shape(x.shape)[1:]
+        floor = _constants.SMALLEST_GAIN / math.prod(sides) ** 0.25
+        size = jnp.maximum(widen(x).std(), jnp.maximum(floor, small / max(sides) ** 0.5))
     return jnp.array([size, 1], jnp.float32)
 
 
@@ -58,7 +59,8 @@ def _stored(rows: list[jax.Array]) -> jax.Array | list[jax.Array]:
 def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """Multiplies each array's update by the array's size at the start, so one rate suits them all.
 
-    A matrix's size is its standard deviation, and at least 0.3/⁴√(rows × columns). A vector's is
+    A matrix's size is its standard deviation, and at least 0.3/⁴√(rows × columns). In a network of
+    up to 2¹⁸ parameters it is also at least 1/√(longer side), as after a usual start. A vector's is
     0.1, or an eighth of its present root mean square if that is more, so that it can travel far.
     An array whose update is zero for a while, such as a frozen one, warms up once it moves.
 
@@ -73,7 +75,8 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     """
 
     def init_fn(params: optax.Params) -> ScaleByInitialSizeState:
-        sizes = _stored([_measure(x) for x in jax.tree.leaves(params)])
+        small = is_small_network(params)
+        sizes = _stored([_measure(x, small) for x in jax.tree.leaves(params)])
         return ScaleByInitialSizeState(sizes, jnp.zeros((), jnp.int32))
 
     def update_fn(

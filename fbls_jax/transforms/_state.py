@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._base._trees import squared_norm, widen
+from fbls_jax._base._trees import once, squared_norm, widen
+from fbls_jax._base._trees import once, squared_norm, widen
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.weightings._normalization import GradientHistory
 
@@ -102,7 +103,7 @@ def conclude(
         largest = min(float(jnp.finfo(g.dtype).max) for g in jax.tree.leaves(gradient))
         finite &= jnp.sqrt(size) <= largest
         gradient = jax.tree.map(lambda g: (scale * widen(g)).astype(g.dtype), gradient)
-    finite &= jnp.isfinite(size)
+    finite = once(finite & jnp.isfinite(size))
     fill = 0 if zero_nonfinite else jnp.nan
     gradient = jax.tree.map(lambda g: jnp.where(finite, g, fill), gradient)
 
