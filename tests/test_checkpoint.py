@@ -54,10 +54,13 @@ def test_layout_is_the_released_one():
     params = {"w": jax.numpy.zeros((5, 3)), "b": jax.numpy.zeros(3, "bfloat16")}
     optimizers = fb.fbls(2), fb.fbls_sgd(2, 1.0), fb.mgda_backtracking(2)
     names = "fbls", "fbls_sgd", "mgda_backtracking"
+    states = {name: tx.init(params) for name, tx in zip(names, optimizers, strict=True)}
+    # The order of the unpacked fields is that of their entries in the stores.
     layout = [
         f"{name}{jax.tree_util.keystr(path)} {leaf.dtype}{list(leaf.shape)}"
-        for name, tx in zip(names, optimizers, strict=True)
-        for path, leaf in jax.tree.leaves_with_path(tx.init(params))
+        for name, state in states.items()
+        for part in (state.unpacked(), {"stores": state.stores})
+        for path, leaf in jax.tree.leaves_with_path(part)
     ]
     assert layout == Path(__file__).with_name("state_layout.txt").read_text().splitlines()
 

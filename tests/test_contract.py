@@ -108,7 +108,7 @@ def test_types_are_stable(name, dtype, x64):
         after = jax.eval_shape(functools.partial(problem.step, tx), *before, batch)[:2]
     chex.assert_trees_all_equal_shapes_and_dtypes(before, after)
     assert not any(leaf.weak_type for leaf in jax.tree.leaves((before, after)))
-    assert optax.tree.get(after[1], "stationarity").dtype == (
+    assert jax.eval_shape(fb.diagnostics, after[1])["stationarity"].dtype == (
         dtype if dtype == "float64" else "float32"
     )
 

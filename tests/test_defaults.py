@@ -20,6 +20,7 @@ CASES = {
     "float16": (Program(dtype="float16", compute="float16"), {"fixed_batch": True}),
     "bfloat16 compute": (Program(compute="bfloat16"), {"fixed_batch": True}),
     "zero heads that count as shared, real rate": (Program(flat=True, peak=3e-4), {"head_gain": 0}),
+    "small start, short run, no schedule": (Program(batch=4, steps=300, peak=None), {"gain": 0.1}),
     "fixed batch": (PLAIN, {"fixed_batch": True}),
     "weight penalty": (PLAIN, {"decay": 1e-5}),
     "latent penalty": (PLAIN, {"activity": 1e-4}),

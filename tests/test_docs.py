@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
+import fbls_jax as fb
 from tests.problem import assert_same_bits
 
 ROOT = Path(__file__).parents[1]
@@ -82,9 +83,9 @@ class TestFloat16Recipe:
 
         _, state, _ = self.run(recipe, params, y, [2**24])
         _, exact, _ = jax.jit(recipe.step)(params, recipe.tx.init(params), recipe.x, y)
-        for name in "mean_norms", "stationarity":
+        for name in "gradient_norms", "stationarity":
             chex.assert_trees_all_close(
-                *(optax.tree.get(s, name) for s in (state, exact)), rtol=0.01
+                *(fb.diagnostics(s)[name] for s in (state, exact)), rtol=0.01
             )
 
     def test_the_scale_saves_a_gradient_that_underflows_in_the_encoder(self, recipe):
@@ -95,7 +96,7 @@ class TestFloat16Recipe:
             recipe.float16_step(*start, recipe.DynamicScale(scale=jnp.float32(scale)), *batch)[1]
             for scale in (1, 2**14)
         )
-        assert unscaled.weighting.stationarity == 0
+        assert fb.diagnostics(unscaled)["stationarity"] == 0
         momenta = (optax.tree.get(state, "mu")["encoder"] for state in (scaled, exact))
         chex.assert_trees_all_close(*map(jnp.linalg.norm, momenta), rtol=0.01)
 
@@ -103,7 +104,7 @@ class TestFloat16Recipe:
         params, state, _ = self.run(recipe, recipe.params, recipe.y, [2**10] * 3)
         after, later, scaler = self.run(recipe, recipe.params, recipe.y, [2**10] * 3 + [2**24])
         assert_same_bits((after, later.optimizer), (params, state.optimizer))
-        assert_same_bits(later.weighting.history, state.weighting.history)
+        assert_same_bits(*(s.unpacked().weighting.history for s in (later, state)))
         assert scaler.scale == 2**23
 
     def test_a_change_of_scale_leaves_the_statistics_alone(self, recipe):

@@ -164,3 +164,20 @@ def test_nan_between_searches_is_refused(step):
     assert_same_bits((params, state.optimizer), (carry[0], carry[1].optimizer))
     log = fb.diagnostics(state)
     assert (log["status"], log["num_trials"]) == (fb.SearchStatus.NONFINITE, 0)
+
+
+@pytest.mark.parametrize("num_tasks", [2, 40])
+def test_state_has_few_more_arrays_than_adams(num_tasks):
+    """The host pays for each on every step."""
+    params = [jnp.ones((4, 4)) for _ in range(20)]
+    ours, adam = (tx.init(params) for tx in (problem.fbls_on_adam(num_tasks), optax.adam(0.1)))
+    assert len(jax.tree.leaves(ours)) <= len(jax.tree.leaves(adam)) + 7
+
+
+def test_packing_the_state_changes_nothing_that_a_bare_chain_keeps():
+    weigh, search = fb.min_norm(3, normalization="running"), fb.scale_by_latent_linesearch(3)
+    params, batches = problem.make_params(3), problem.make_batches(5, num_tasks=3)
+    whole = fb.skip_nonfinite(fb.multitask(weigh, optax.sgd(0.1), search))
+    state = problem.train(whole, params, batches)[1].unpacked()
+    chain = problem.train(optax.chain(weigh, optax.sgd(0.1), search), params, batches, search=True)
+    problem.assert_close((state.weighting, state.search), chain[1][::2])

@@ -53,7 +53,7 @@ def test_version_1_resumes_with_its_statistics_and_no_spike(checkpoints, name):
         adam = old["1"] if name == "fbls" else old["1"]["0"]
         assert optax.tree.get(state, "count") == STEPS
         assert_same_bits([optax.tree.get(state, k) for k in ("mu", "nu")], [adam["mu"], adam["nu"]])
-        assert_same_bits(optax.tree.get(state, "mean_norms"), old["0"]["history"]["mean_norms"])
+        assert_same_bits(fb.diagnostics(state)["gradient_norms"], old["0"]["history"]["mean_norms"])
 
     step, held_out = problem.jitted(tx), problem.make_batch(seed=1, size=512)
     losses = [problem.losses_of(params, held_out).sum()]

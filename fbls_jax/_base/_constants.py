@@ -68,8 +68,9 @@ WARMUP_RANGE = (32, 2000)
 DECAY_TIME, DECAY_POWER, DECAY_FLOOR = 100, 0.75, 0.03
 """With no schedule: a root decays too slowly to settle noisy targets, and the floor lets a long
 run keep learning, at about the rate that people pick for a constant Adam."""
-RELEASE_STEPS = 100
-"""The warm-up of an array that first gets a gradient in the middle of a run."""
+RELEASE_STEPS = 48
+"""The warm-up of an array that first gets a gradient in the middle of a run. Three searches lower
+the rate enough for trained weights."""
 
 # The search.
 

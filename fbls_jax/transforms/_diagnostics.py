@@ -30,7 +30,9 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
     names, opt_state = task_names(losses), unpack_all(opt_state)
 
     def named(values: jax.Array) -> Any:
-        return dict(zip(names, jax.numpy.unstack(values, axis=-1), strict=True)) if names else values
+        return (
+            dict(zip(names, jax.numpy.unstack(values, axis=-1), strict=True)) if names else values
+        )
 
     for state in find_states(opt_state, CombineTasksState):
         if state.history is not None:

@@ -87,16 +87,16 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
         search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByInitialSizeState]:
-        (leaves, structure), idle = jax.tree.flatten(updates), state.idle + 1
-        rows = list(state.sizes)
-        scaled = (u * (s[0] * s[1]).astype(u.real.dtype) for u, s in zip(leaves, rows, strict=True))
-        updates = jax.tree.unflatten(structure, scaled)
+        leaves, structure = jax.tree.flatten(updates)
         if search is False:
-            return updates, ScaleByInitialSizeState(state.sizes, idle)
-        if params is None:
+            rows, state = list(state.sizes), state._replace(idle=state.idle + 1)
+        elif params is None:
             raise ValueError("params=None: scale_by_initial_size needs the parameters in `update`.")
-        each = zip(rows, leaves, jax.tree.leaves(params), strict=True)
-        sizes = _stored([_revise(*arrays, idle) for arrays in each])
-        return updates, ScaleByInitialSizeState(sizes, jnp.zeros_like(idle))
+        else:  # First, so that a search tests the sizes that the next steps will take.
+            each = zip(state.sizes, leaves, jax.tree.leaves(params), strict=True)
+            rows = [_revise(*arrays, state.idle + 1) for arrays in each]
+            state = ScaleByInitialSizeState(_stored(rows), jnp.zeros_like(state.idle))
+        scaled = (u * (s[0] * s[1]).astype(u.real.dtype) for u, s in zip(leaves, rows, strict=True))
+        return jax.tree.unflatten(structure, scaled), state
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
