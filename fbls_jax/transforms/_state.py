@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base._trees import once, squared_norm, widen
-from fbls_jax._base._trees import once, squared_norm, widen
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.weightings._normalization import GradientHistory
 
