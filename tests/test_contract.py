@@ -106,11 +106,10 @@ def test_types_are_stable(name, dtype, x64):
         params, batch = problem.make_params(3, dtype), problem.make_batch(3, dtype)
         before = jax.eval_shape(lambda p: (p, tx.init(p)), params)
         after = jax.eval_shape(functools.partial(problem.step, tx), *before, batch)[:2]
+        report = jax.eval_shape(fb.diagnostics, after[1])
     chex.assert_trees_all_equal_shapes_and_dtypes(before, after)
     assert not any(leaf.weak_type for leaf in jax.tree.leaves((before, after)))
-    assert jax.eval_shape(fb.diagnostics, after[1])["stationarity"].dtype == (
-        dtype if dtype == "float64" else "float32"
-    )
+    assert report["stationarity"].dtype == (dtype if dtype == "float64" else "float32")
 
 
 def test_lowers_for_accelerators_with_an_exact_gram_matrix(name):

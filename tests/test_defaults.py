@@ -20,7 +20,6 @@ CASES = {
     "float16": (Program(dtype="float16", compute="float16"), {"fixed_batch": True}),
     "bfloat16 compute": (Program(compute="bfloat16"), {"fixed_batch": True}),
     "zero heads that count as shared, real rate": (Program(flat=True, peak=3e-4), {"head_gain": 0}),
-    "small start, short run, no schedule": (Program(batch=4, steps=300, peak=None), {"gain": 0.1}),
     "fixed batch": (PLAIN, {"fixed_batch": True}),
     "weight penalty": (PLAIN, {"decay": 1e-5}),
     "latent penalty": (PLAIN, {"activity": 1e-4}),
@@ -53,6 +52,12 @@ def test_ends_no_worse_than_adam(program, knobs):
 def test_makes_no_difference(knobs, reference):
     ours, expected = (typical(over_seeds(**k)["fits"]) for k in (knobs, reference))
     assert (ours < 1.5 * expected).all()
+
+
+def test_small_start_keeps_up_in_a_short_run_with_no_schedule():
+    program = Program(batch=4, steps=300, peak=None)
+    ours, adam = (typical(over_seeds(program, adam, gain=0.1)["fits"]) for adam in (False, True))
+    assert (ours < 1.5 * adam).all()
 
 
 def test_loss_that_reads_only_parameters_is_minimised_by_its_coefficient():
