@@ -42,7 +42,8 @@ class Jacobian:
     """The derivatives of each task's loss, factored at the latent. Made by `linearize`.
 
     It is not a pytree and lives for one traced step. A latent here is the list of the
-    floating-point leaves of the encoder's output.
+    floating-point leaves of the encoder's output. Of its methods, only `task_gradients` will stay
+    as it is from one release to the next.
 
     Attributes:
         losses: the losses, in the structure that the user's function gave them.

@@ -72,7 +72,7 @@ def combine_tasks(
         penalties: the positions or names of losses that are not balanced. Each stands to the tasks
             together as it would in a plain sum. A loss that does not read the latent is always one.
         pull_back: if false, return the encoder's part in latent coordinates, for a search with
-            `latent_model="identity"` to pull back.
+            `latent_model="identity"` to pull back. Only an optimiser with no state may follow.
         zero_nonfinite: return zeros when a loss or a gradient is not finite. If false, return NaN,
             for `optax.apply_if_finite` to see.
 
