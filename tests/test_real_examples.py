@@ -1,0 +1,273 @@
+"""The four examples that have their own loops, at a tiny size, and what they share."""
+
+import argparse
+import functools
+import gzip
+import json
+import lzma
+import math
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import fbls_jax as fb
+from examples import finetune, pinn, reinforcement
+from examples.data import mdps, sentences, text
+from examples.data.dataset import DataError
+from examples.networks import bert
+from examples.training import compare
+from examples.training.adam import Adam, tune
+from examples.training.monitor import Monitor
+from examples.training.runs import RunError
+from tests.test_benchmarks import _save_bert
+
+WORDS = ["good", "bad", "cat", "dog", "a", "b", "c", "d"]
+
+
+def run(example, folder, flags, *more):
+    """Returns what each optimiser recorded, with `fbls` last."""
+    example.main([*flags.split(), *map(str, more), "--output", str(folder)])
+    (plot,) = folder.glob("*.png")
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("[Af]*.json"))]
+
+
+@pytest.fixture
+def adam_direction(monkeypatch):
+    """For networks of many shapes, whose preconditioners are most of the compile time."""
+    monkeypatch.setattr(fb, "fbls", functools.partial(fb.fbls, optimizer=optax.scale_by_adam()))
+
+
+def test_multi_token_learns_a_periodic_text_with_both_optimisers(tmp_path, adam_direction):
+    pytest.importorskip("flax.nnx", exc_type=Exception)
+    from examples import multi_token
+
+    (tmp_path / "text.txt").write_text("abcdefg" * 100)
+    flags = "--steps 200 --width 16 --depth 1 --context 4 --tokens 2 --adam-rate 0.02 --data"
+    adam, fbls = run(multi_token, tmp_path / "out", flags, tmp_path / "text.txt")
+    for record in adam, fbls:  # Knowing only how common each byte is gives log 7.
+        assert max(record["test"].values()) < math.log(7) / 2
+
+
+def test_pinn_finds_the_viscosity(tmp_path, capsys):
+    (fbls,) = run(pinn, tmp_path, "--steps 600 --width 16 --depth 2 --batch-size 64")
+    assert fbls["test"]["relative error"] < 0.1
+    assert fbls["test"]["viscosity"] == pytest.approx(0.05, rel=0.3)
+    assert "0.05 in truth" in capsys.readouterr().out
+
+
+def test_reinforcement_learns_to_play(tmp_path):
+    flags = "--steps 400 --tasks 2 --states 6 --width 16 --batch-size 32"
+    (fbls,) = run(reinforcement, tmp_path, flags)
+    world = mdps.random_world(2, 6)
+    constant = max(world.returns(np.full((2, 6), action)).mean() for action in range(4))
+    assert fbls["test"]["return"] > constant and fbls["test"]["regret"] < 0.1
+
+
+def test_returns_are_those_of_play():
+    world, rng = mdps.random_world(2, 6), np.random.default_rng(0)
+    policy, task = world.action_values().argmax(-1), np.arange(20_000) % 2
+    state, total = rng.integers(6, size=len(task)), 0
+    for t in range(40):
+        reward, state = world.step(rng, task, state, policy[task, state])
+        total += mdps.DISCOUNT**t * reward
+    for returns in world.returns(policy), world.returns():
+        np.testing.assert_allclose(total.reshape(-1, 2).mean(0), returns, atol=0.03)
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A one-layer BERT whose opening token is 0, as in the multilingual MiniLM."""
+    _save_bert(tmp_path)
+    vocabulary = {word: i for i, word in enumerate(["[CLS]", "[SEP]", "[UNK]", *WORDS])}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", 1], "cls": ["[CLS]", 0]},
+        "model": {
+            "type": "WordPiece",
+            "vocab": vocabulary,
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return tmp_path
+
+
+@pytest.fixture
+def files(tmp_path):
+    """In each task one word gives the label away."""
+    paths = tmp_path / "mood.csv", tmp_path / "$pets_$.tsv"
+    for path, cues, separator in zip(paths, (WORDS[:2], WORDS[2:4]), ",\t", strict=True):
+        rows = [(f"{cue} {a} {b}", cue.upper()) for cue in cues for a in "abcd" for b in "abcd"]
+        pd.DataFrame(rows, columns=["text", "label"]).to_csv(path, sep=separator)
+    return paths
+
+
+def test_finetuning_learns_users_files_and_saves_the_weights(
+    tmp_path, model, files, adam_direction
+):
+    flags = "--steps 150 --length 6 --freeze 0 --model"
+    (fbls,) = run(finetune, tmp_path / "out", flags, model, "--data", *files)
+    assert fbls["test"] == {"mean error": 0, "error on mood": 0, "error on $pets_$": 0}
+    saved = flax.serialization.msgpack_restore((tmp_path / "out/trained.msgpack").read_bytes())
+    assert saved["classes"] == {"mood": ["bad", "good"], "$pets_$": ["cat", "dog"]}
+    assert set(saved["params"]) == {"heads", "layers"}
+
+
+@pytest.mark.parametrize(
+    ("freeze", "lora", "trained"),
+    [(None, None, {"embeddings", "layers"}), (1, None, {"layers"}), (None, 2, {"adapters"})],
+)
+def test_each_way_to_finetune_starts_as_the_pretrained_model(model, freeze, lora, trained):
+    network, base = bert.load(model)
+    base["layers"].append(jax.tree.map(np.negative, base["layers"][0]))
+    args = argparse.Namespace(freeze=freeze, lora=lora, seed=0)
+    params, frozen = finetune.split_weights(args, base, {})
+    assert set(params) == {"heads", *trained}
+    tokens = np.array([[3, 7, 1]])
+    z = jax.jit(finetune.encode, static_argnums=0)(network, params, frozen, tokens)
+    np.testing.assert_allclose(z, jax.jit(network.encode)(base, tokens), atol=1e-6)
+
+
+def test_tokens_are_cut_and_padded(model):
+    tokens = sentences.tokenize(model / "tokenizer.json", ["cat", "a b c d"], 4, padding=-1)
+    assert tokens.tolist() == [[0, 5, 1, -1], [0, 7, 8, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "flags", "cause"),
+    [
+        ("config.json", '{"model_type": "roberta"}', "", "model_type is 'roberta'"),
+        ("config.json", '{"position_embedding_type": "relative_key"}', "", "'relative_key'"),
+        ("model.safetensors", "version https://git-lfs", "", "model.safetensors is damaged"),
+        ("tokenizer.json", None, "--length 6", "has no tokenizer.json"),
+        ("other", "", "--length 7", "reads 6 tokens at most"),
+        ("other", "", "--length 6 --freeze 1", "must leave one of the 1 layers"),
+        ("mood.csv", "a cat,1\na dog,0\n", "--length 6", "mood has 2 distinct sentences"),
+        ("mood.csv", "".join(f"s {i},0.{i}\n" for i in range(30)), "--length 6", "distinct labels"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_finetuning_names_what_it_cannot_use(model, files, name, contents, flags, cause):
+    (model / name).unlink(missing_ok=True)
+    if contents is not None:
+        (model / name).write_text(contents)
+    with pytest.raises(DataError, match=cause):
+        finetune.main([*flags.split(), "--model", str(model), "--data", *map(str, files)])
+
+
+FRAME = pd.DataFrame(
+    {"text": ['"Hi," she said; twice', "naïve", "NA", "5"], "label": ["yes", "no", "yes", "no"]}
+)
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        FRAME.to_csv(index=False),
+        FRAME.to_csv(),
+        FRAME.to_csv(index=False, header=False),
+        FRAME.to_csv(index=False, header=["Comment", "Verdict"]),
+        FRAME.iloc[:, ::-1].to_csv(index=False, header=False, sep="\t"),
+        "\ufeff" + FRAME.to_csv(index=False, sep=";", lineterminator="\r\n"),
+        "Reviews\n\n" + FRAME.assign(id=7).to_csv(index=False) + ",,\n",
+        FRAME.to_csv(index=False).replace("5,no", "5, No "),
+        "".join(f"{label}\t{sentence}\n" for sentence, label in FRAME.to_numpy()),
+    ],
+)
+def test_sentences_as_people_save_them(tmp_path, contents):
+    (tmp_path / "set.csv.gz").write_bytes(gzip.compress(contents.encode()))
+    texts, labels = sentences.read(tmp_path / "set.csv.gz")
+    assert {"text": texts, "label": labels.tolist()} == FRAME.to_dict("list")
+
+
+def test_a_quote_in_a_raw_tsv_swallows_no_line_and_blank_cells_are_reported(tmp_path, capsys):
+    (tmp_path / "set.tsv").write_text('1\t"open\n\tno label\n0\t\n#N/A\tnor here\n0e0\tclosed"\n')
+    texts, labels = sentences.read(tmp_path / "set.tsv")
+    assert (texts, labels.tolist()) == (['"open', 'closed"'], [1, 0])
+    assert "left out 3 row(s) with no text or no label, from line 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"text,label\nfine,1\nwell, no,0\n", "line 3 has 3 cells"),
+        (b"sentence1,sentence2,label\na,b,1\n", "line 1 has 3 cells.*`text` and `label`"),
+        (b'text,label\n"open,1\nb,0\n', "line 2 has a stray quote"),
+        ("a,1\nnaïve,0\n".encode("latin-1"), "line 2 is not UTF-8"),
+        ("a,1\n".encode("utf-16"), "UTF-16"),
+        (b"".join(b"s %d,1\n" % i for i in range(10)) + b"c,one\n", "line 11 has the label 'one'"),
+        (b"just\nsentences\n", "no row has both"),
+        (b"", "no row has both"),
+    ],
+)
+def test_bad_sentence_file(tmp_path, contents, cause):
+    (tmp_path / "set.csv").write_bytes(contents)
+    with pytest.raises(DataError, match=f"set.csv: .*{cause}"):
+        sentences.read(tmp_path / "set.csv")
+
+
+def test_text_files(tmp_path):
+    path = tmp_path / "book.txt.xz"
+    with pytest.raises(DataError, match="No such file"):
+        text.read(path, 1)
+    path.write_bytes(lzma.compress("é\r\nb".encode("utf-8-sig")))
+    assert text.read(path, 4).tobytes() == "é\nb".encode()
+    with pytest.raises(DataError, match=r"only 4 bytes.*at least 5"):
+        text.read(path, 5)
+
+
+def test_tuning_widens_the_grid_and_returns_to_the_rate():
+    def loss(adam):
+        best = 0.1 if adam.b2 == 0.99 else 0.46
+        return abs(math.log(adam.rate / best)) + (2 if adam.b2 == 0.99 else 0)
+
+    choices = {"b2": (0.99, 0.999)}
+    assert tune(loss, Adam(1e-3), choices, rate=True) == Adam(0.46, 0.999)
+    assert tune(loss, Adam(0.3), choices, rate=False) == Adam(0.3, 0.999)
+
+
+def test_balancing_gives_each_loss_the_same_pull():
+    step = Adam(1, balance_every=1).make_step(None, lambda x: x * jnp.array([1, 99]), optax.sgd(1))
+    for _ in range(150):
+        x, *_ = step(jnp.zeros(2), optax.sgd(1).init(None))
+    np.testing.assert_allclose(x, [-50, -50], rtol=1e-2)
+
+
+def test_adam_is_chosen_on_validation_data_and_its_runs_are_reused(tmp_path):
+    trained = []
+
+    def train(monitor, adam):
+        trained.append(adam)
+        rate = adam.rate if adam else 1
+        scores = {"validation": abs(rate - 0.01) if rate < 0.02 else math.nan, "test": rate}
+        for _ in monitor:
+            monitor.record(None, np.ones(1), lambda split: {"error": scores[split]})
+
+    def start(*flags):
+        sizes, flags = {"steps": (2, 3)}, ["--compare", "--output", str(tmp_path), *flags]
+        args = compare.parse(compare.make_parser("", "", sizes), sizes, flags)
+        return list(compare.run(train, args, Adam(0.01))[1])
+
+    assert start() == start() == ["fbls", "Adam at 0.01"]
+    assert trained == [None, Adam(0.01), Adam(0.0046), Adam(0.022), None]
+    with pytest.raises(RunError, match="steps was 2 and is now 3"):
+        start("--full")
+
+
+def test_a_run_that_keeps_skipping_stops_with_the_cause():
+    tx, x, monitor = fb.fbls_sgd(1, 1.0), jnp.ones(1), Monitor("fbls", 99)
+    step, opt_state = fb.make_step(None, lambda x: x * jnp.nan, tx), tx.init(x)
+    with pytest.raises(RunError, match="not moved for 50 steps: a loss or a gradient is NaN"):
+        for _ in monitor:
+            x, opt_state, losses = step(x, opt_state)
+            monitor.record(opt_state, losses, lambda split: {})
