@@ -7,6 +7,7 @@ runs/quality/fbls*.
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.markdown import table
+from benchmarks.quality import weightings
 from benchmarks.quality.methods import load_methods
 from benchmarks.quality.problems import LARGE, SMALL
 from benchmarks.quality.problems.base import Sources
@@ -46,11 +48,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--plugins", nargs="+", default=[], help="modules with more methods, in a dict METHODS")
     add("--workers", type=int, default=1, help="processes, which take turns on a GPU")
     add("--deadline", type=float, help="seconds after which training is stopped")
+    add("--time", nargs="+", default=[], metavar="NAME", help="time the weightings on these")
     args = parser.parse_args(argv)
     suite, methods = LARGE if args.large else SMALL, load_methods(args.plugins)
-    for names, known in ((args.problems, suite), (args.subjects + (args.methods or []), methods)):
-        if unknown := set(names or ()) - set(known):
+    problems, named = args.time + (args.problems or []), args.subjects + (args.methods or [])
+    for names, known in ((problems, suite), (named, methods)):
+        if unknown := set(names) - set(known):
             parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(known)}")
+    if args.tables == ["weightings"] and not args.large:
+        args.problems = args.problems or weightings.PROBLEMS
     args.problems = [
         n for n in args.problems or suite if not (args.development and suite[n].held_out)
     ]
@@ -116,9 +122,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in args.problems
     ]
     _train(stores, args)
+    for name in args.time:
+        weightings.time_steps(dataclasses.replace(stores[0], name=name), args.subjects)
     for title in args.tables:
         rows = {s: row for s in stores if (row := _row(s, TABLES[title](s.problem, args.subjects)))}
-        print(f"## {title}\n\n{TABLES[title].__doc__}\n\n{table('Problem', _with_means(rows))}\n")
+        if title == "weightings":
+            text = weightings.by_method(rows, out, load_methods(args.plugins))
+        else:
+            text = table("Problem", _with_means(rows))
+        print(f"## {title}\n\n{TABLES[title].__doc__}\n\n{text}\n")
 
 
 if __name__ == "__main__":

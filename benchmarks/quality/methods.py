@@ -1,9 +1,11 @@
 """The optimisers under comparison."""
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import optax
 
 import fbls_jax as fb
@@ -13,7 +15,7 @@ from benchmarks.quality.soap import scale_by_soap
 
 
 class Setting(NamedTuple):
-    """What an optimiser is built from. `rate` and `b2` are traced, and `params` may be shapes."""
+    """What an optimiser is built from. The last three are traced, and `params` may be shapes."""
 
     problem: Problem
     params: Any
@@ -22,6 +24,7 @@ class Setting(NamedTuple):
     decay: bool
     rate: Any
     b2: Any
+    knob: Any
 
     def cosine(self) -> optax.Schedule | float:
         """From 1 to 0, or just 1 where no decay is allowed."""
@@ -35,6 +38,13 @@ class Setting(NamedTuple):
         return lambda step: self.rate * shape(step)
 
 
+class Knob(NamedTuple):
+    """A method's own option, and the values that it is tuned over. The first is its default."""
+
+    name: str
+    values: tuple[float, ...]
+
+
 class Method(NamedTuple):
     """An optimiser, and how it is run.
 
@@ -44,8 +54,9 @@ class Method(NamedTuple):
       start: gives the rate where its tuning starts. An untuned method has none.
       has_b2: its β₂ is tuned too.
       periods: the steps between balancings that it is tuned over. Balancing often can drive a
-        PDE's solution to zero.
+        PDE's solution to zero. With none, it does not balance.
       decay: whether it may follow a decaying schedule.
+      knob: its own option, which is tuned too.
     """
 
     build: Callable[[Setting], optax.GradientTransformation]
@@ -54,6 +65,11 @@ class Method(NamedTuple):
     has_b2: bool = False
     periods: tuple[int, ...] = (25, 400)
     decay: bool = True
+    knob: Knob | None = None
+
+    def balances(self, problem: Problem) -> bool:
+        """Whether the losses are balanced by their gradients' norms before they are summed."""
+        return problem.pde and self.summed and bool(self.periods)
 
 
 def _adam(s: Setting) -> optax.GradientTransformation:
@@ -116,9 +132,69 @@ ABLATIONS = {
 }
 
 
+def _weighted(weighting: Any, option: str = "", *values: float, made: bool = False) -> Method:
+    """A weighting before the rivals' Adam. If `made`, calling it with the option makes it."""
+    adam = RIVALS["adam"]
+
+    def build(s: Setting) -> optax.GradientTransformation:
+        chosen = functools.partial(weighting, **{option: s.knob}) if option else weighting
+        return optax.chain(
+            fb.combine_tasks(s.num_tasks, chosen() if made else chosen), adam.build(s)
+        )
+
+    return adam._replace(build=build, summed=False, knob=Knob(option, values) if option else None)
+
+
+def _measuring_again(method: Method) -> Method:
+    """Evaluates each step's batch again after the step, and hands those losses to the next."""
+
+    def build(s: Setting) -> optax.GradientTransformation:
+        tx = optax.with_extra_args_support(method.build(s))
+
+        def update(jac: Any, state: Any, params: Any, **extra: Any) -> Any:
+            updates, inner = tx.update(jac, state[0], params, losses_after=state[1], **extra)
+            moved = optax.apply_updates(params, updates)
+            return updates, (inner, jac.evaluate(moved, *jac.encode(moved)))
+
+        return optax.GradientTransformationExtraArgs(
+            lambda params: (tx.init(params), jnp.ones(s.num_tasks)),
+            update,  # type: ignore[arg-type]
+        )
+
+    return method._replace(build=build)
+
+
+_w = fb.weightings
+WEIGHTINGS = {
+    "uncertainty": _weighted(_w.uncertainty, "learning_rate", 0.025, 0.0025, 0.1, made=True),
+    "dwa": _weighted(_w.dwa, "temperature", 2, 0.5, 8, made=True),
+    "famo": _weighted(_w.famo, "learning_rate", 0.025, 0.0025, 0.25, made=True),
+    "famo_same_batch": _measuring_again(
+        _weighted(_w.famo, "weight_decay", 1e-3, 1e-5, 1e-2, made=True)
+    ),
+    "smooth_tchebycheff": _weighted(_w.smooth_tchebycheff, "mu", 1, 0.3, 5, made=True),
+    "fixed": _weighted(_w.fixed),
+    "frank_wolfe": _weighted(_w.frank_wolfe),
+    "moving_average": _weighted(
+        functools.partial(_w.moving_average, _w.frank_wolfe), "decay", 0.9, 0.99, 0.999, made=True
+    ),
+    "dualproj": _weighted(_w.dualproj),
+    "upgrad": _weighted(_w.upgrad),
+    "pcgrad": _weighted(_w.with_key(_w.pcgrad)),
+    "cagrad": _weighted(_w.cagrad, "c", 0.5, 0.2, 0.8),
+    "imtl_g": _weighted(_w.imtl_g),
+    "config": _weighted(_w.config),
+    "aligned_mtl": _weighted(_w.aligned_mtl),
+    "nash_mtl": _weighted(_w.nash_mtl),
+    "fairgrad": _weighted(_w.fairgrad, "alpha", 2, 0.5, 5),
+    "gradnorm": _weighted(_w.gradnorm, "alpha", 1.5, 0.5, 0.1, made=True),
+}
+
+
 def load_methods(plugins: Sequence[str] = ()) -> dict[str, Method]:
     """Every method, with the `METHODS` of the modules `plugins`, and a `_no_schedule` of each."""
-    methods = {**RIVALS, "fbls": Method(_fbls), **ABLATIONS, **PUBLISHED}
+    methods = {**RIVALS, "fbls": Method(_fbls), **ABLATIONS, **PUBLISHED, **WEIGHTINGS}
+    methods["plain_sum"] = RIVALS["adam"]._replace(periods=())
     for plugin in plugins:
         methods |= importlib.import_module(plugin).METHODS
     return methods | {f"{name}_no_schedule": m._replace(decay=False) for name, m in methods.items()}

@@ -25,6 +25,7 @@ class Run(NamedTuple):
     loss_scale: float = 1.0  # Of one task, which the seed picks.
     latent_scale: float = 1.0
     period: int = 0  # Steps between a PDE's balancings.
+    knob: float = 0.0  # The method's own option, if it has one to tune.
 
 
 Build = Callable[[Run], optax.GradientTransformation]

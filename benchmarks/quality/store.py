@@ -39,6 +39,7 @@ class Result(NamedTuple):
     state_bytes: int
     rate: float
     b2: float
+    knob: float
 
     @property
     def score(self) -> float:
@@ -88,7 +89,7 @@ class Store:
         return load_methods(self.plugins)[entry.method]
 
     def _path(self, entry: Entry, run: Run) -> Path:
-        settings = ",".join(f"{x:g}" for x in (entry.length, *run))
+        settings = ",".join(f"{x:g}" for x in (entry.length, *(run if run.knob else run[:-1])))
         return self.out / entry.method / f"{self.name},{settings}.json"
 
     def _read(self, entry: Entry, run: Run) -> dict[str, Any]:
@@ -128,7 +129,7 @@ class Store:
             self._tuned(entry, read_or_train)
 
     def _tuned(self, entry: Entry, fetch: Callable[[Entry, Run], dict[str, Any]]) -> Result:
-        """Tunes on validation data: a PDE's balancing, then the rate, and then β₂."""
+        """Tunes on validation data: a PDE's balancing, the rate, the method's own option, β₂."""
         method = self._method(entry)
         run = Run(loss_scale=entry.loss_scale, latent_scale=entry.latent_scale)
 
@@ -140,16 +141,21 @@ class Store:
 
         if method.start:
             run = run._replace(rate=rate_at(_index_of(method.start(self.problem))))
-        if method.summed and self.problem.pde:
+        if method.knob:
+            run = run._replace(knob=method.knob.values[0])
+        if method.balances(self.problem):
             run = run._replace(period=min(method.periods, key=lambda period: loss(period=period)))
         if method.start:
+            run = run._replace(rate=_walk(lambda rate: loss(rate=rate), run.rate))
+        if method.knob:
+            run = run._replace(knob=min(method.knob.values, key=lambda knob: loss(knob=knob)))
             run = run._replace(rate=_walk(lambda rate: loss(rate=rate), run.rate))
         if method.has_b2 and not self.large:
             run = run._replace(b2=min((0.99, 0.999), key=lambda b2: loss(b2=b2)))
         best = records()
         scores = np.exp(np.mean([_log_scores(record, "test") for record in best], axis=0))
         seconds = float(np.exp(np.log([record["seconds"] for record in best]).mean()))
-        return Result(scores, seconds, best[0]["state_bytes"], run.rate, run.b2)
+        return Result(scores, seconds, best[0]["state_bytes"], run.rate, run.b2, run.knob)
 
 
 def run_job(store: Store, *entries: Entry) -> None:

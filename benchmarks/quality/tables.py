@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from benchmarks.quality.methods import ABLATIONS, PUBLISHED
+from benchmarks.quality.methods import ABLATIONS, PUBLISHED, WEIGHTINGS
 from benchmarks.quality.problems.base import Problem
 from benchmarks.quality.store import Entry, Store
 
@@ -95,7 +95,13 @@ def published(problem: Problem, subjects: Sequence[str]) -> Columns:
     return {f"`{name}`": Column(Entry(name)) for name in PUBLISHED}
 
 
+def weightings(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """Test scores over tuned Adam's, and a step's time over the plain sum's."""
+    columns = {"plain_sum": Column(Entry("plain_sum") if problem.pde else ADAM)}
+    return columns | {name: Column(Entry(name)) for name in (*subjects, *WEIGHTINGS)}
+
+
 TABLES: dict[str, Callable[[Problem, Sequence[str]], Columns]] = {
     table.__name__: table
-    for table in (default, cost, no_schedule, longer, units, ablation, published)
+    for table in (default, cost, no_schedule, longer, units, ablation, published, weightings)
 }

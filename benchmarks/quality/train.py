@@ -1,7 +1,9 @@
 """Training runs of one method on one problem."""
 
 import contextlib
+import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,13 +19,18 @@ from benchmarks.quality.steps import Run
 _CURVE_POINTS = 20
 _CURVE_STEPS = 8  # That each point of the curve averages.
 _WARM_UP = 18  # Steps by which a searching optimiser has used each of its programs.
+_DRAWN = 64  # Batches that a timed step goes through.
+
+
+def _on_device(run: Run) -> Run:
+    return jax.device_put(jax.tree.map(float, run)._replace(seed=run.seed))
 
 
 class Trainer:
     """One set of programs, which trains with any seed, rate and units."""
 
     def __init__(self, problem: Problem, setup: Setup, method: Method, steps: int) -> None:
-        self.setup, self.steps, self.balanced = setup, steps, problem.pde and method.summed
+        self.setup, self.steps, self.balanced = setup, steps, method.balances(problem)
         self.data, self.splits = jax.device_put(
             (setup.data, {"validation": setup.validation, "test": setup.test})
         )
@@ -31,13 +38,13 @@ class Trainer:
         decay = problem.decay and method.decay
 
         def build(run: Run) -> optax.GradientTransformation:
-            def at(rate: Any, b2: Any) -> optax.GradientTransformation:
+            def at(rate: Any, b2: Any, knob: Any) -> optax.GradientTransformation:
                 return method.build(
-                    Setting(problem, shapes, setup.num_tasks, steps, decay, rate, b2)
+                    Setting(problem, shapes, setup.num_tasks, steps, decay, rate, b2, knob)
                 )
 
             in_state = method.start and not method.summed
-            return (optax.inject_hyperparams(at) if in_state else at)(run.rate, run.b2)
+            return (optax.inject_hyperparams(at) if in_state else at)(run.rate, run.b2, run.knob)
 
         def init(data: Any, run: Run) -> Any:
             init_key, key = jax.random.split(jax.random.key(run.seed))
@@ -63,20 +70,38 @@ class Trainer:
 
     def compile(self) -> None:
         """Runs a few steps, so that no later run's time includes a compilation."""
-        self._train(Run(rate=1e-4, period=1), self._warm_up, batches=1)
+        self._train(Run(rate=1e-4, period=1, knob=0.5), self._warm_up, batches=1)
 
     def __call__(self, run: Run) -> dict[str, Any]:
         """Returns the scores, each task's training loss along the way, the time and the memory."""
         return self._train(run, self.steps)
 
+    def stepper(self, run: Run) -> Callable[[], jax.Array]:
+        """A function that takes the run's next step, on batches drawn beforehand."""
+        run, drawn = _on_device(run), []
+        with self._precision():
+            *carry, variables, stream = self.init(self.data, run)
+            for _ in range(_DRAWN):
+                batch, stream = self.draw(self.data, carry[0], stream)
+                drawn.append(batch)
+        batches = itertools.cycle(drawn)
+
+        def step() -> jax.Array:
+            with self._precision():
+                *carry[:], losses, _ = self.step(*carry, variables, next(batches), run)
+            return losses
+
+        for _ in range(self._warm_up):
+            step()
+        return step
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        precision = self.setup.precision
+        return jax.default_matmul_precision(precision) if precision else contextlib.nullcontext()
+
     def _train(self, run: Run, steps: int, batches: int | None = None) -> dict[str, Any]:
-        with contextlib.ExitStack() as stack:
-            if self.setup.precision:
-                stack.enter_context(jax.default_matmul_precision(self.setup.precision))
-            period, run = (
-                run.period,
-                jax.device_put(jax.tree.map(float, run)._replace(seed=run.seed)),
-            )
+        with self._precision():
+            period, run = run.period, _on_device(run)
             params, opt_state, variables, stream = jax.block_until_ready(self.init(self.data, run))
             stride, kept = max(steps // _CURVE_POINTS, 1), []
             start = time.perf_counter()

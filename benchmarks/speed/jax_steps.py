@@ -44,11 +44,18 @@ def _sgd_after(**options: Any) -> Optimizer:
     return Optimizer(lambda n, _: optax.chain(fb.min_norm(n, **options), optax.sgd(RATE / 10)))
 
 
+def _adam_after(weighting: Any) -> Optimizer:
+    return Optimizer(lambda n, _: optax.chain(fb.combine_tasks(n, weighting), optax.adam(1e-3)))
+
+
+LOSS_WEIGHTINGS = ("uncertainty", "dwa", "famo", "smooth_tchebycheff")
+
 OPTIMIZERS = {
     "adam": Optimizer(lambda n, _: optax.adam(1e-3), summed=True),
     "muon": Optimizer(lambda n, params: muon(1e-3, params), summed=True),
     "fbls": _fbls(),
     "fbls_adam": _fbls(optimizer=optax.scale_by_adam()),
+    **{name: _adam_after(getattr(fb.weightings, name)()) for name in LOSS_WEIGHTINGS},
     "sgd": Optimizer(lambda n, _: optax.sgd(RATE / 10 / n), summed=True),
     "fbls_sgd": Optimizer(lambda n, _: fb.fbls_sgd(n, RATE)),
     "mgda_ub": _sgd_after(),

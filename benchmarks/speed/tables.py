@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks.markdown import table
+from benchmarks.speed.jax_steps import LOSS_WEIGHTINGS
 from benchmarks.speed.measure import INTERFACES, Figures, Job
 
 # A table's columns, as (figure, contender, what it is divided by).
@@ -26,6 +27,9 @@ _TIMED: dict[str, Columns] = {
         "`fbls`, bare": ("seconds", "fbls bare", "adam"),
         "Muon": ("seconds", "muon", "adam"),
         "`fbls_sgd`": ("seconds", "fbls_sgd", "sgd"),
+    },
+    "Loss-based weightings before Adam, over Adam's time": {
+        f"`{name}`": ("seconds", name, "adam") for name in LOSS_WEIGHTINGS
     },
     "Memory of the larger program, over a plain step's": {
         "Adam's scratch, MB": ("megabytes", "adam", None),
