@@ -17,6 +17,7 @@ validation:
 nav:
   - Home: index.md
   - getting-started.md
+  - examples.md
   - choosing.md
   - Recipes:
       - The optimiser: recipes.md

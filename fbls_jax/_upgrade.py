@@ -108,7 +108,12 @@ def _search_from_1(
     if fresh.memory is not None:
         memory = _entries(saved.get("memory"), f"{where}/memory")
         saved["steps"], size = memory.pop("steps_taken"), memory.pop("start") * memory["ceiling"]
-        saved["memory"] = {**memory, "size": size, "radius": fresh.memory.radius}
+        saved["memory"] = {
+            **memory,
+            "size": size,
+            "radius": fresh.memory.radius,
+            "new_heads": False,
+        }
     return saved
 
 

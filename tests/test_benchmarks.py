@@ -207,8 +207,8 @@ def test_a_problem_that_reads_files_names_its_flag():
 
 
 def test_the_search_for_a_rate_walks_to_the_best_and_away_from_divergence():
-    assert store._walk(lambda rate: math.log(rate / 0.1) ** 2, 1e-3) == 0.1
-    assert store._walk(lambda rate: -rate if rate < 2e-3 else math.inf, 0.1) == 1e-3
+    assert store.best_rate(lambda rate: math.log(rate / 0.1) ** 2, 1e-3) == 0.1
+    assert store.best_rate(lambda rate: -rate if rate < 2e-3 else math.inf, 0.1) == 1e-3
 
 
 def test_tuning_is_saved_and_is_not_repeated(tmp_path, monkeypatch):

@@ -167,10 +167,11 @@ def test_nnx_head_that_closes_over_the_module_is_refused(nnx, compiled):
         fb.nnx.make_step(*functions(model), model, optimizer)() if compiled else step(model)
 
 
-def test_linen_fp8_variables_are_overwritten_as_by_apply_gradients():
+@pytest.mark.parametrize("weighting", [fb.frank_wolfe, fb.weightings.dwa()])
+def test_linen_fp8_variables_are_overwritten_as_by_apply_gradients(weighting):
     layer, (x, y) = nn.Dense(8, dot_general_cls=nn.Fp8DirectDotGeneralOp), problem.make_batch(8)
     variables = layer.init(jax.random.key(0), x)
-    tx = fb.multitask(fb.min_norm(1), optax.sgd(0.1))
+    tx = fb.multitask(fb.combine_tasks(1, weighting), optax.sgd(0.1))
     ours, plain = (
         TrainState.create(apply_fn=None, params=variables, tx=t) for t in (tx, optax.sgd(0.1))
     )

@@ -97,6 +97,31 @@ def test_random_weights_are_told_from_trained_ones(init):
     assert looks_trained([w + (w.std() + 1e-3) * s for w, s in zip(random, spike, strict=True)])
 
 
+def test_new_heads_on_a_trained_encoder_take_the_whole_rate_and_trained_ones_do_not():
+    rng = np.random.default_rng(0)
+    x, encoder, new = rng.normal(size=(3, 32, 32)).astype("f")
+    tx = fb.fbls(
+        2, lambda _: 1.0, pretrained=True, optimizer=optax.scale_by_sign(), warmup_steps=2000
+    )
+    step = fb.make_step(
+        lambda p: jnp.sin(x @ p["encoder"]),  # So sensitive that the radius must lower the rate.
+        lambda p, z: ((z @ p["heads"] / 32 - x) ** 2).reshape(-1, 2).mean(0),
+        tx,
+        donate=False,
+    )
+    for heads, is_new in (new, True), (new + np.outer(x[0], x[1]), False):
+        params = {"encoder": encoder, "heads": heads}
+        state = tx.init(params)
+        for _ in range(20):
+            before, (params, state, _) = params, step(params, state)
+        rate, whole = fb.diagnostics(state)["learning_rate"], 0.1 * 20 / 2000
+        assert 0 < rate < whole / 2
+        moves = {k: abs(params[k] - before[k]).max() for k in params}
+        np.testing.assert_allclose(moves["encoder"], rate * encoder.std(), rtol=0.02)
+        expected = (whole if is_new else rate) * heads.std()
+        np.testing.assert_allclose(moves["heads"], expected, rtol=0.02)
+
+
 def warm_up(schedule):
     steps = jnp.arange(2001)
     ramp = fb.warmup_schedule(schedule)(steps) / fb.warmup_schedule(schedule, 0)(steps)

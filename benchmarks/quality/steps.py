@@ -14,6 +14,7 @@ import optax
 
 import fbls_jax as fb
 from benchmarks.quality.problems.base import Setup
+from examples.training.adam import rebalance
 
 
 class Run(NamedTuple):
@@ -73,10 +74,6 @@ def summed_step(setup: Setup, build: Build) -> Callable[..., Any]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def balance(setup: Setup, params: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
-    """Moves the weights a tenth of the way to those that give each loss's gradient one norm.
-
-    Reference: Wang et al., An Expert's Guide to Training Physics-informed Neural Networks, 2023.
-    """
+    """The next weights of a PDE's losses."""
     rows = jax.jacrev(lambda p: _heads(setup, p, None, variables, batch, run))(params)
-    norms = jax.vmap(optax.tree.norm)(rows)
-    return 0.9 * variables["weights"] + 0.1 * norms.mean() / (norms + 1e-5 * norms.mean())
+    return rebalance(variables["weights"], rows)

@@ -18,8 +18,7 @@ from benchmarks.quality.problems.base import Problem, Setup, Sources
 from benchmarks.quality.steps import Run
 from benchmarks.quality.train import Trainer
 from benchmarks.workers import device_lock, log
-
-_FURTHEST = 9  # Rates that a search may add to its first three.
+from examples.training.adam import best_rate, rate_at
 
 
 class Entry(NamedTuple):
@@ -49,15 +48,6 @@ class Result(NamedTuple):
 
 class Missing(Exception):
     """A run is not on disk."""
-
-
-def rate_at(index: int) -> float:
-    """A grid with three rates a decade: ..., 0.001, 0.0022, 0.0046, 0.01, ..."""
-    return float(f"{10 ** (index / 3):.2g}")
-
-
-def _index_of(rate: float) -> int:
-    return round(3 * math.log10(rate))
 
 
 def _log_scores(record: Mapping[str, Any], split: str) -> np.ndarray:
@@ -140,16 +130,16 @@ class Store:
             return sum(_log_scores(record, "validation").mean() for record in records(**change))
 
         if method.start:
-            run = run._replace(rate=rate_at(_index_of(method.start(self.problem))))
+            run = run._replace(rate=rate_at(round(3 * math.log10(method.start(self.problem)))))
         if method.knob:
             run = run._replace(knob=method.knob.values[0])
         if method.balances(self.problem):
             run = run._replace(period=min(method.periods, key=lambda period: loss(period=period)))
         if method.start:
-            run = run._replace(rate=_walk(lambda rate: loss(rate=rate), run.rate))
+            run = run._replace(rate=best_rate(lambda rate: loss(rate=rate), run.rate))
         if method.knob:
             run = run._replace(knob=min(method.knob.values, key=lambda knob: loss(knob=knob)))
-            run = run._replace(rate=_walk(lambda rate: loss(rate=rate), run.rate))
+            run = run._replace(rate=best_rate(lambda rate: loss(rate=rate), run.rate))
         if method.has_b2 and not self.large:
             run = run._replace(b2=min((0.99, 0.999), key=lambda b2: loss(b2=b2)))
         best = records()
@@ -163,15 +153,3 @@ def run_job(store: Store, *entries: Entry) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Faster for small steps.
     store.complete(*entries)
     jax.clear_caches()
-
-
-def _walk(loss: Callable[[float], float], start: float) -> float:
-    """The best rate of the grid near `start`. Ties, as when all diverge, go to the lower."""
-    centre = _index_of(start)
-    losses = {index: loss(rate_at(index)) for index in (centre, centre - 1, centre + 1)}
-    for _ in range(_FURTHEST):
-        best = min(sorted(losses), key=losses.__getitem__)
-        if not (unseen := {best - 1, best + 1} - set(losses)):
-            break
-        losses |= {index: loss(rate_at(index)) for index in unseen}
-    return rate_at(min(sorted(losses), key=losses.__getitem__))

@@ -13,11 +13,17 @@ def restrict(jacobian: Jacobian, key: str) -> Jacobian:
     params: Any = jacobian.params
     paths = (path for path, _ in jax.tree.leaves_with_path(params))
     rows = zip(paths, jacobian.head_rows, strict=True)
+
+    def heads_vjp(weights: jax.Array, masked: bool) -> Any:
+        latent, gradient = jacobian.heads_vjp(weights, masked)
+        return latent, gradient[key]
+
     return dataclasses.replace(
         jacobian,
         params=params[key],
         encode=lambda part: jacobian.encode({**params, key: part}),
         evaluate=lambda part, *rest: jacobian.evaluate({**params, key: part}, *rest),
         encoder_vjp=lambda latent: (jacobian.encoder_vjp(latent)[0][key],),
+        heads_vjp=heads_vjp,
         head_rows=[row for path, row in rows if path[0].key == key],
     )

@@ -15,7 +15,7 @@ from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
 from fbls_jax.search._memory import SearchMemory, is_due
-from fbls_jax.search._pretrained import looks_trained
+from fbls_jax.search._pretrained import looks_trained, spare_new_heads
 from fbls_jax.search._schedules import default_decay
 
 
@@ -85,7 +85,8 @@ def scale_by_latent_linesearch(
         latent_radius: unless monotone, later searches start from a size that moves the latent by at
             most this fraction of its spread, before the schedule. With no `schedule` it narrows
             to a tenth over 2,000 steps. `None` sets no limit.
-        pretrained_radius: takes the place of `latent_radius` for trained weights.
+        pretrained_radius: takes the place of `latent_radius` for trained weights. Heads that do not
+            look trained are then spared what the radius takes off the step.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
             its decay.
@@ -124,12 +125,13 @@ def scale_by_latent_linesearch(
 
     def init_fn(params: optax.Params) -> ScaleByLatentLinesearchState:
         dtype, radius = scalar_dtype(params), jnp.inf if latent_radius is None else latent_radius
+        trained: Any = False
         if pretrained_radius is not None:
             trained = looks_trained(params) if pretrained is None else pretrained
             radius = jnp.where(trained, pretrained_radius, radius)  # type: ignore[assignment]
         sizes = (jnp.zeros((), dtype) for _ in range(2))
         counts = (jnp.zeros((), jnp.int32) for _ in range(3))
-        memory = None if monotone else SearchMemory.init(num_tasks, radius, dtype)
+        memory = None if monotone else SearchMemory.init(num_tasks, radius, trained, dtype)
         return ScaleByLatentLinesearchState._make([*sizes, *counts, memory])
 
     def update_fn(
@@ -147,9 +149,14 @@ def scale_by_latent_linesearch(
         given = task_mask_vector(task_mask, num_tasks, jac.losses)
         mask = jnp.ones(num_tasks, bool) if given is None else given
         dtype, losses = state.step_size.dtype, jac.values
-        memory = state.memory or SearchMemory.init(num_tasks, jnp.inf, dtype)
+        memory = state.memory or SearchMemory.init(num_tasks, jnp.inf, False, dtype)
         multiplier = jnp.asarray(1 if schedule is None else schedule(state.steps), dtype)
         peak = jnp.asarray(max_learning_rate, dtype) * multiplier
+
+        spares = pretrained_radius is not None and pretrained is not False and not monotone
+        if spares and not isinstance(updates, LatentUpdate):
+            first = search is not False and state.steps == 0
+            updates, memory = spare_new_heads(updates, memory, jac, first)
 
         update, sound = updates, jnp.isfinite(losses).all(where=mask)
         finite = sound & jnp.isfinite(peak)

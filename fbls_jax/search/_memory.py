@@ -1,6 +1,6 @@
 """What a search on mini-batches carries from one step to the next."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ class SearchMemory(NamedTuple):
         radius: how far a step at the schedule's peak may move the latent, over its spread.
         ceiling: the largest size that the radius allows.
         size: the size of the steps until the next search.
+        new_heads: whether the encoder is trained and the heads are not, so the ceiling spares them.
         last_losses: each task's last loss; zero until it has one.
         loss_jitter: the running mean change in each loss from one step to the next.
     """
@@ -32,15 +33,16 @@ class SearchMemory(NamedTuple):
     radius: jax.Array
     ceiling: jax.Array
     size: jax.Array
+    new_heads: jax.Array
     last_losses: jax.Array
     loss_jitter: jax.Array
 
     @classmethod
-    def init(cls, num_tasks: int, radius: ArrayLike, dtype: jnp.dtype) -> "SearchMemory":
+    def init(cls, num_tasks: int, radius: ArrayLike, trained: Any, dtype: Any) -> "SearchMemory":
         """No slack and no limit: the first search is Armijo's own."""
         ones = (jnp.ones((), dtype) for _ in range(2))
         zeros = (jnp.zeros(num_tasks, dtype) for _ in range(2))
-        return cls(jnp.array(radius, dtype), *ones, *zeros)
+        return cls._make([jnp.array(radius, dtype), *ones, jnp.array(trained, bool), *zeros])
 
     def slack(self) -> jax.Array:
         """How far each loss may miss Armijo's bound."""
