@@ -78,7 +78,9 @@ def _runnable(job: Job) -> list[str]:
 def _build(job: Job) -> dict[str, Any]:
     workload, rng = job.workload, np.random.default_rng(0)
     batches = [workload.make_batch(rng, job.batch_size) for _ in range(16)]
-    variables = jax.jit(workload.init)(jax.random.key(0), batches[0][0])
+    # Compiling thousands of initialisers together would take minutes.
+    init = workload.init if job.group == "arrays" else jax.jit(workload.init)
+    variables = init(jax.random.key(0), batches[0][0])
     on_device = jax.device_put(batches)
     steps: dict[str, Any] = {}
     for name in _runnable(job):
