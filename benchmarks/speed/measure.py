@@ -79,7 +79,7 @@ def _build(job: Job) -> dict[str, Any]:
     workload, rng = job.workload, np.random.default_rng(0)
     batches = [workload.make_batch(rng, job.batch_size) for _ in range(16)]
     # Compiling thousands of initialisers together would take minutes.
-    init = workload.init if job.group == "arrays" else jax.jit(workload.init)
+    init: Any = workload.init if job.group == "arrays" else jax.jit(workload.init)
     variables = init(jax.random.key(0), batches[0][0])
     on_device = jax.device_put(batches)
     steps: dict[str, Any] = {}
