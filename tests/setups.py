@@ -154,6 +154,7 @@ def train(program, knobs, adam=False):
     return jax.device_get(_compiled(program, adam)(typed))
 
 
+@functools.cache
 def over_seeds(program=Program(), adam=False, **knobs):  # noqa: B008
     runs = [train(program, Knobs(seed, **knobs), adam) for seed in range(10)]
     return jax.tree.map(lambda *x: np.stack(x), *runs)

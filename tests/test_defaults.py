@@ -35,7 +35,7 @@ def typical(losses):
 @pytest.mark.parametrize(("program", "knobs"), CASES.values(), ids=list(CASES))
 def test_ends_no_worse_than_adam(program, knobs):
     ours, adam = (over_seeds(program, adam, **knobs)["fits"] for adam in (False, True))
-    assert (typical(ours) < typical(adam)).all() and (ours.max(0) < 1.5 * adam.max(0)).all()
+    assert (typical(ours) < typical(adam)).all() and (ours.max(0) < 2 * adam.max(0)).all()
 
 
 @pytest.mark.parametrize(

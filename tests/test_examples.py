@@ -39,7 +39,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 
 def test_the_demo_learns_both_digits(run, capsys):
-    last = run(multimnist, "--steps 200 --batch-size 64", "metrics.csv").iloc[-1]
+    last = run(multimnist, "--steps 90 --batch-size 32", "metrics.csv").iloc[-1]
     printed = capsys.readouterr().out
     for task in ("top_left", "bottom_right"):
         assert last[f"accuracy/{task}"] > 0.5

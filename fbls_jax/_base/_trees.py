@@ -45,8 +45,8 @@ def total(arrays: Iterable[jax.Array]) -> jax.Array:
 def once(x: jax.Array) -> jax.Array:
     """A scalar that XLA computes once, where it would repeat its arithmetic in every leaf's kernel.
 
-    That slows both compiling and each entry of the loop. A reduction is not repeated, and on a CPU
-    `optimization_barrier` is.
+    That slows both compiling and each entry of the loop. XLA never repeats a reduction, while on a
+    CPU it ignores `optimization_barrier` for this purpose.
     """
     return jnp.where(np.array([True, False]), x, jnp.zeros_like(x)).sum(dtype=x.dtype)
 

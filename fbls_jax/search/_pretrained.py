@@ -49,8 +49,9 @@ def spare_new_heads(
     leaves, structure = jax.tree.flatten(updates)
     if first is not False:
         params = zip(jax.tree.leaves(jacobian.params), jacobian.shared, strict=True)
-        trained = looks_trained([x for x, shared in params if not shared], share=0)
-        memory = memory._replace(new_heads=memory.new_heads & ~(first & trained))
+        heads, new = [x for x, shared in params if not shared], memory.new_heads
+        new = jax.lax.cond(first & new, lambda: ~looks_trained(heads, share=0), lambda: new)
+        memory = memory._replace(new_heads=new)
     gain = once(jnp.where(memory.new_heads, 1 / memory.ceiling, 1))
     pairs = zip(leaves, jacobian.shared, strict=True)
     scaled = (u if shared else (gain * u).astype(u.dtype) for u, shared in pairs)
