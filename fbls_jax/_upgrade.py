@@ -30,7 +30,13 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
     Returns:
         A state like that of `tx.init(params)`.
     """
+    saved = jax.tree.map(lambda x: x["value"] if _is_boxed(x) else x, saved, is_leaf=_is_boxed)
     return _fill(tx.init(params), saved, "")
+
+
+def _is_boxed(x: Any) -> bool:
+    """Whether `x` is an NNX variable as Orbax saves it."""
+    return isinstance(x, Mapping) and x.keys() == {"value"} and hasattr(x["value"], "shape")
 
 
 def _fill(fresh: Any, saved: Any, where: str) -> Any:
@@ -48,17 +54,16 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
         return jnp.array(
             saved, fresh.dtype, device=getattr(fresh, "sharding", None) if placed else None
         )
-    entries = _entries(saved, where)
+    children, structure = jax.tree.flatten_with_path(fresh, is_leaf=lambda x: x is not fresh)
+    names = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
+    boxed = names == ["value"] and hasattr(saved, "shape")
+    entries = {"value": saved} if boxed else _entries(saved, where)
     if isinstance(fresh, MultitaskState) and "cycle" not in entries:
         return pack(_multitask_from_1(fresh.unpacked(), entries, where))
     if isinstance(fresh, CombineTasksState) and _lacks(entries, fresh, "active"):
         entries = _weighting_from_1(fresh, entries, where)
     if isinstance(fresh, ScaleByLatentLinesearchState) and _lacks(entries, fresh, "steps"):
         entries = _search_from_1(fresh, entries, where)
-    children, structure = jax.tree.flatten_with_path(fresh, is_leaf=lambda x: x is not fresh)
-    names = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
-    if names == ["value"] and "value" not in entries:  # An NNX variable, saved as its bare value.
-        entries = {"value": saved}
     if extra := [k for k, v in entries.items() if k not in names and jax.tree.leaves(v)]:
         raise _mismatch(where, f"has the entries {extra}, which this optimiser has no place for")
     filled = (

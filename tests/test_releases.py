@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import flax.serialization
+import jax
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -61,6 +62,16 @@ def test_version_1_resumes_with_its_statistics_and_no_spike(checkpoints, name):
         params, state, _ = step(params, state, batch)
         losses.append(problem.losses_of(params, held_out).sum())
     assert max(losses) < 1.5 * losses[0] and losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_version_1_saved_from_an_nnx_optimizer_loads_alike(checkpoints, name):
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    tx, saved = OPTIMIZERS[name](), read(checkpoints, name, "msgpack")
+    params = nnx.state(nnx.Dict(jax.tree.map(nnx.Param, saved["params"])), nnx.Param)
+    state = fb.upgrade_state(read(checkpoints, f"{name}_nnx", "orbax")["opt_state"], tx, params)
+    assert_same_bits(state, fb.upgrade_state(saved["state"], tx, saved["params"]))
+    write_checkpoints_1.nnx_optimizer(tx, saved["params"], state)
 
 
 def test_another_optimizers_checkpoint_is_refused(checkpoints):

@@ -1,9 +1,11 @@
 """Run against the sources of format version 1: trains, and saves as users would."""
 
+import contextlib
 import sys
 from pathlib import Path
 
 import flax.serialization
+import jax
 import optax
 import orbax.checkpoint as ocp
 
@@ -21,6 +23,16 @@ OPTIMIZERS = {
     ),
 }
 
+
+def nnx_optimizer(tx, params, state):
+    from flax import nnx
+
+    optimizer = nnx.Optimizer(nnx.Dict(jax.tree.map(nnx.Param, params)), tx, wrt=nnx.Param)
+    structure = jax.tree.structure(optimizer.opt_state)
+    optimizer.opt_state = jax.tree.unflatten(structure, jax.tree.leaves(state))
+    return nnx.state(optimizer)
+
+
 if __name__ == "__main__":
     assert not hasattr(fb, "upgrade_state")
     folder = Path(sys.argv[1])
@@ -30,3 +42,5 @@ if __name__ == "__main__":
         (folder / f"{name}.msgpack").write_bytes(flax.serialization.to_bytes(saved))
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder / name, saved)
+            with contextlib.suppress(ImportError, AttributeError):  # Some releases lack NNX.
+                checkpointer.save(folder / f"{name}_nnx", nnx_optimizer(make(), params, state))
