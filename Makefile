@@ -12,8 +12,7 @@ test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/test.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/mypy & $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS) && wait $$!
 
 docs: .venv/docs.stamp
 	$(BIN)/mkdocs build --strict
