@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from benchmarks.quality.problems.base import Problem, Setup, Sources
 from benchmarks.quality.steps import Run
 from benchmarks.quality.train import Trainer
 from benchmarks.workers import device_lock, log
-from examples.training.adam import best_rate, rate_at
+from examples.training.adam import best_rate, index_of, rate_at
 
 
 class Entry(NamedTuple):
@@ -130,7 +129,7 @@ class Store:
             return sum(_log_scores(record, "validation").mean() for record in records(**change))
 
         if method.start:
-            run = run._replace(rate=rate_at(round(3 * math.log10(method.start(self.problem)))))
+            run = run._replace(rate=rate_at(index_of(method.start(self.problem))))
         if method.knob:
             run = run._replace(knob=method.knob.values[0])
         if method.balances(self.problem):

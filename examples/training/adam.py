@@ -105,9 +105,14 @@ def rate_at(index: int) -> float:
     return float(f"{10 ** (index / 3):.2g}")
 
 
+def index_of(rate: float) -> int:
+    """The place on that grid nearest to `rate`."""
+    return round(3 * math.log10(rate))
+
+
 def best_rate(loss: Callable[[float], float], start: float) -> float:
     """Widens the grid from `start` until the best rate has a worse one on each side."""
-    centre = round(3 * math.log10(start))
+    centre = index_of(start)
     losses = {index: loss(rate_at(index)) for index in (centre, centre - 1, centre + 1)}
     for _ in range(_FURTHEST):
         best = min(sorted(losses), key=losses.__getitem__)  # A tie goes to the lower rate.

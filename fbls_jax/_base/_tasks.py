@@ -57,3 +57,9 @@ def task_mask_vector(task_mask: Any, num_tasks: int, losses: Any) -> jax.Array |
     if task_mask is None:
         return None
     return per_task("task_mask", task_mask, num_tasks, losses).astype(bool)
+
+
+def without_absent(present: jax.Array, absent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The tasks that remain, and whether the step is sound: NaN in every loss is no absence."""
+    remaining = present & ~absent
+    return remaining, remaining.any() | ~present.any()

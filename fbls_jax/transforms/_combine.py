@@ -9,12 +9,17 @@ import optax
 
 from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count, check_range
-from fbls_jax._base._tasks import per_task, task_mask_vector
+from fbls_jax._base._tasks import per_task, task_mask_vector, without_absent
 from fbls_jax._base._trees import scalar_dtype
 from fbls_jax.jacobian._jacobian import Space
 from fbls_jax.transforms._inputs import as_jacobian, reduce_stacked, refuse_masking
 from fbls_jax.transforms._loss_weights import weigh_losses
-from fbls_jax.transforms._penalties import named_penalties, only_rounding, plain_coefficient
+from fbls_jax.transforms._penalties import (
+    latent_free,
+    named_penalties,
+    only_rounding,
+    plain_coefficient,
+)
 from fbls_jax.transforms._state import (
     CombineTasksState,
     Review,
@@ -222,8 +227,8 @@ def _combine(
         penalty = named_penalties(penalties, num_tasks, named)
         if jacobian is not None:
             losses, (gramian, combine) = jacobian.values, jacobian.reduce(space, mask, turn)
-            if space == "latent" and jacobian.reads_latent.any():
-                penalty |= ~jacobian.reads_latent
+            if space == "latent":
+                penalty |= latent_free(jacobian)
         else:
             losses = None if losses is None else per_task("losses", losses, num_tasks)
             gramian, combine = reduce_stacked(updates, params, num_tasks, mask, turn)
@@ -232,10 +237,9 @@ def _combine(
         finite = jnp.isfinite(norms).all()
         if losses is not None:
             absent = jnp.isnan(losses) & (norms == 0) & ~penalty
-            finite &= (present & ~absent).any() | ~present.any()
-            present &= ~absent
+            present, sound = without_absent(present, absent)
             losses = jnp.where(present, losses, 0).astype(dtype)
-            finite &= jnp.isfinite(losses).all()
+            finite &= sound & jnp.isfinite(losses).all()
 
         active = present & ~penalty & (True if state.review is None else state.review.noise == 0)
         gramian, norms = _gram.as_gramian(gramian, active)[0], jnp.where(active, norms, 0)

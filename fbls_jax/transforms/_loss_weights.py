@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base._checks import check_range
-from fbls_jax._base._tasks import per_task, task_mask_vector
+from fbls_jax._base._tasks import per_task, task_mask_vector, without_absent
 from fbls_jax._base._trees import scalar_dtype, widen
 from fbls_jax.jacobian._blocks import scaled
 from fbls_jax.transforms._inputs import as_jacobian, check_stacked, refuse_masking
-from fbls_jax.transforms._penalties import named_penalties, plain_coefficient
+from fbls_jax.transforms._penalties import latent_free, named_penalties, plain_coefficient
 from fbls_jax.transforms._state import CombineTasksState, conclude, initial_state
 from fbls_jax.weightings._loss_weighting import LossWeighting
 
@@ -72,11 +72,10 @@ def weigh_losses(
         mask = task_mask_vector(task_mask, num_tasks, named)
         present = jnp.ones(num_tasks, bool) if mask is None else mask
         penalty = named_penalties(penalties, num_tasks, named)
-        if jacobian is not None and jacobian.reads_latent.any():
-            penalty |= ~jacobian.reads_latent
+        if jacobian is not None:
+            penalty |= latent_free(jacobian)
         absent = present & jnp.isnan(losses) & ~penalty
-        finite = (present & ~absent).any() | ~present.any()
-        present &= ~absent
+        present, finite = without_absent(present, absent)
 
         stepped = state._replace(active=present & ~penalty)
         plain, stepped = weigh(losses, stepped, named, losses_after)

@@ -32,6 +32,11 @@ def named_penalties(penalties: Any, num_tasks: int, losses: Any) -> np.ndarray:
     return flags
 
 
+def latent_free(jacobian: Jacobian) -> np.ndarray:
+    """The losses that do not read the latent, and so are penalties, unless that is all of them."""
+    return ~jacobian.reads_latent & jacobian.reads_latent.any()
+
+
 def _is_position(key: Any, size: int) -> bool:
     return not isinstance(key, bool) and key in range(-size, size)
 
