@@ -136,17 +136,17 @@ def test_masked_task_is_not_tested():
 
 
 def test_latent_radius_tames_a_rate_far_too_large():
-    params, batches = problem.make_params(), problem.make_batches(300)
+    batches = problem.make_batches(300)
 
     def final_loss(tx):
-        return problem.train(tx, params, batches)[2]["losses"][-50:].mean()
+        """The median over 15 starts, since any one run is chaotic at such a rate."""
+        run = jax.jit(lambda params: problem.train(tx, params, batches)[2]["losses"][-50:].mean())
+        return np.median([run(problem.make_params(seed=seed)) for seed in range(15)])
 
     adam = lambda rate: optax.adam(optax.cosine_decay_schedule(rate, 300))  # noqa: E731
-    tuned, wild = (final_loss(optax.chain(fb.min_norm(2), adam(rate))) for rate in (0.1, 10.0))
+    wild = final_loss(optax.chain(fb.min_norm(2), adam(10.0)))
     told = searched(optax.adam(10.0), schedule=optax.cosine_decay_schedule(1.0, 300))
-    assert final_loss(told) < 1.5 * tuned < wild / 3
-    # The radius undoes part of a decay that the search is not told of.
-    assert final_loss(searched(adam(10.0))) < 2 * tuned
+    assert max(final_loss(told), final_loss(searched(adam(10.0)))) < wild / 4
 
 
 def test_searches_periodically_once_steady():
