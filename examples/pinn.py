@@ -44,12 +44,12 @@ def losses_fn(field: Any, params: Any, points: jax.Array, measured: Any) -> dict
 
 
 def train(args: Any, data: dict[str, Any], monitor: Monitor, adam: Adam | None) -> Any:
-    model, rng = PINN("burgers", args.width, args.depth), np.random.default_rng(args.seed)
-    variables = model.init(jax.random.key(args.seed), jnp.ones(1), jnp.ones(1), method="field")
+    model, rng = PINN(1, args.width, args.depth), np.random.default_rng(args.seed)
+    variables = model.init(jax.random.key(args.seed), jnp.ones(1), jnp.ones(1))
     params = {"network": variables["params"], "log_viscosity": jnp.log(jnp.float32(0.5))}
 
     def field(params: Any, t: jax.Array, x: jax.Array) -> Any:
-        return model.apply({"params": params["network"]}, t, x, method="field")
+        return model.apply({"params": params["network"]}, t, x)
 
     def score(params: Any, split: str) -> dict[str, Any]:
         t, x, u = data[split]

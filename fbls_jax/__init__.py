@@ -16,6 +16,7 @@ from fbls_jax.search._linesearch import (
     scale_by_latent_linesearch,
 )
 from fbls_jax.search._schedules import warmup_schedule
+from fbls_jax.transforms._balance import balance_tasks
 from fbls_jax.transforms._combine import CombineTasksState, combine_tasks, min_norm
 from fbls_jax.transforms._diagnostics import diagnostics
 from fbls_jax.transforms._direction import ScaleByMatrixAdamState, scale_by_matrix_adam
@@ -36,6 +37,7 @@ __all__ = [
     "ScaleByMatrixAdamState",
     "SearchStatus",
     "TrainStep",
+    "balance_tasks",
     "combine_tasks",
     "decay_moving_weights",
     "diagnostics",

@@ -10,6 +10,7 @@ from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_range
 from fbls_jax.search._linesearch import scale_by_latent_linesearch
 from fbls_jax.search._schedules import warmup_schedule
+from fbls_jax.transforms._balance import balance_tasks
 from fbls_jax.transforms._combine import combine_tasks, min_norm
 from fbls_jax.transforms._direction import scale_by_matrix_adam
 from fbls_jax.transforms._groups import decay_moving_weights, scale_by_multipliers
@@ -38,8 +39,8 @@ def fbls(
 ) -> optax.GradientTransformationExtraArgs:
     """The default for mini-batch training. It needs no learning rate and no loss weights.
 
-    The tasks' latent gradients are divided by their running norms, and combined with min-norm
-    weights from their running correlations. `scale_by_matrix_adam` turns that into a direction, and
+    `balance_tasks` puts the tasks' gradients on one scale and combines them, with a min-norm solve
+    for those that conflict. `scale_by_matrix_adam` turns that into a direction, and
     each array moves by a share of its own initial size. The latent search lowers that share when a
     step would move the latent too far, as it does for pretrained weights, or would raise a loss. A
     step with a NaN or an infinity changes nothing, and is counted.
@@ -49,7 +50,7 @@ def fbls(
         schedule: the shape of the rate, such as `optax.cosine_decay_schedule(1.0, steps)`. Its
             scale is ignored, and a warm-up is added. By default the rate falls slowly to a floor,
             which suits a run of unknown length.
-        priorities: as for `min_norm`.
+        priorities: as for `balance_tasks`.
         penalties: the positions or names of losses that keep their own coefficients, as in a plain
             sum, and are not balanced.
         weight_decay: as for `optax.adamw`: the decay is multiplied by the array's rate. Weights
@@ -60,12 +61,12 @@ def fbls(
         pretrained: whether the weights are trained already. By default `init` judges that.
         optimizer: takes the place of `scale_by_matrix_adam()`. It turns a gradient into a direction
             of about unit size that points uphill, as `optax.scale_by_adam()` does.
-        weighting: takes the place of `frank_wolfe`. Any of `fb.weightings` will do. One that reads
-            the losses also takes the place of the running norms, and of the clipping by them.
+        weighting: any of `fb.weightings`, in place of `balance_tasks`. One that reads the Gram
+            matrix gets `normalization="running"`.
         warmup_steps: as for `warmup_schedule`.
         max_learning_rate: the largest step, as a share of each array's initial size.
-        clip: the largest global norm of the combined gradient. Each task's latent gradient is
-            clipped at 20 times its running mean whatever this is.
+        clip: the largest global norm of the combined gradient. By default 1 under a weighting that
+            reads the losses. The others clip by running norms whatever this is.
         search_every: the steps between searches, after the first 16.
 
     Returns:
@@ -94,14 +95,15 @@ def fbls(
             )
     if clip is not None:
         check_range("clip", clip, 0, open_low=True)
-    normalization = "none" if isinstance(weighting, LossWeighting) else "running"
-    options: dict[str, Any] = {"normalization": normalization, "penalties": penalties}
+    elif isinstance(weighting, LossWeighting):
+        clip = 1.0  # Such weights lag behind the losses, and so magnify a hard batch.
     if weighting is None:
-        tasks = min_norm(num_tasks, priorities=priorities, **options)
+        tasks = balance_tasks(num_tasks, priorities=priorities, penalties=penalties)
     elif priorities is None:
-        tasks = combine_tasks(num_tasks, weighting, **options)
+        scales: Any = "none" if isinstance(weighting, LossWeighting) else "running"
+        tasks = combine_tasks(num_tasks, weighting, normalization=scales, penalties=penalties)
     else:
-        raise ValueError("priorities belong to the min-norm weighting: leave out weighting=.")
+        raise ValueError("priorities belong to the default balance: leave out weighting=.")
     rule = optax.chain(
         optax.identity() if clip is None else optax.clip_by_global_norm(clip),
         optimizer or scale_by_matrix_adam(pretrained=pretrained),

@@ -10,9 +10,10 @@ import optax
 
 from fbls_jax._base import _constants
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
-from fbls_jax.transforms._combine import CombineTasksState
+from fbls_jax.transforms._balance import BalanceState
 from fbls_jax.transforms._direction import ScaleByMatrixAdamState
 from fbls_jax.transforms._packing import MultitaskState, pack
+from fbls_jax.transforms._state import CombineTasksState
 
 
 def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> optax.OptState:
@@ -60,6 +61,8 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
     entries = {"value": saved} if boxed else _entries(saved, where)
     if isinstance(fresh, MultitaskState) and "cycle" not in entries:
         return pack(_multitask_from_1(fresh.unpacked(), entries, where))
+    if isinstance(fresh, MultitaskState) and _predates_balance(fresh, entries, where):
+        return _multitask_from_2(fresh, entries, where)
     if isinstance(fresh, CombineTasksState) and _lacks(entries, fresh, "active"):
         entries = _weighting_from_1(fresh, entries, where)
     if isinstance(fresh, ScaleByLatentLinesearchState) and _lacks(entries, fresh, "steps"):
@@ -94,10 +97,31 @@ def _mismatch(where: str, fault: str) -> ValueError:
     )
 
 
+def _predates_balance(fresh: MultitaskState, saved: dict[str, Any], where: str) -> bool:
+    if not isinstance(fresh.weighting.weighting_state, BalanceState):
+        return False
+    stores: Any = _entries(saved.get("stores"), f"{where}/stores"), fresh.stores
+    return np.size(stores[0].get("integers")) < stores[1]["integers"].size
+
+
+def _multitask_from_2(fresh: MultitaskState, saved: dict[str, Any], where: str) -> MultitaskState:
+    """Version 2's `fbls` kept the same statistics, less the `BalanceState`."""
+
+    def with_own(state: MultitaskState, own: Any) -> MultitaskState:
+        state = state.unpacked()
+        return pack(state._replace(weighting=state.weighting._replace(weighting_state=own)))
+
+    return with_own(
+        _fill(with_own(fresh, ()), saved, where), fresh.unpacked().weighting.weighting_state
+    )
+
+
 def _weighting_from_1(
     fresh: CombineTasksState, saved: dict[str, Any], where: str
 ) -> dict[str, Any]:
     saved = {**saved, "active": fresh.active, "review": fresh.review}
+    if isinstance(fresh.weighting_state, BalanceState):
+        saved["weighting_state"] = fresh.weighting_state
     if fresh.history is not None:
         history = _entries(saved.get("history"), f"{where}/history")
         history.pop("phase", None)

@@ -95,7 +95,7 @@ def _refuse_closure(jacobian: Jacobian, params: Any) -> None:
     """Requires that no parameter is read only from a module that the functions close over."""
     through_encoder = [jacobian.latent is not None and shared for shared in jacobian.shared]
     leaves = zip(
-        jax.tree.leaves_with_path(params), through_encoder, jacobian.head_rows, strict=True
+        jax.tree.leaves_with_path(params), through_encoder, jacobian.head_rows(), strict=True
     )
     idle = [leaf for leaf, shared, rows in leaves if not shared and not rows.blocks]
     if not idle:

@@ -24,6 +24,7 @@ class Program(NamedTuple):
     compute: str = "float32"
     peak: float | None = 1.0  # Of a cosine schedule.
     flat: bool = False  # Whether the encoder reads all the parameters, as one vector.
+    split: bool = True
 
 
 class Knobs(NamedTuple):
@@ -100,7 +101,7 @@ def _train(program, adam, knobs):
     key, tasks = jax.random.key(knobs.seed), program.num_tasks
     cast = functools.partial(optax.tree.cast, dtype=program.compute)
     shape = program.peak and optax.cosine_decay_schedule(program.peak, program.steps)
-    tx = fb.fbls(tasks + 3, shape, penalties=[tasks + 1])
+    tx = fb.fbls(tasks + 3, shape, penalties=[tasks + 1] if program.split else [tasks, tasks + 1])
     if adam:
         tx = optax.adam(optax.cosine_decay_schedule(0.01, program.steps) if shape else 0.01)
     is_last = jnp.arange(tasks) == tasks - 1
@@ -125,7 +126,10 @@ def _train(program, adam, knobs):
             grads = optax.tree.cast(pullback(mask.astype("float32"))[0], "float32")
             updates, state = tx.update(grads, state)
         else:
-            losses, jac = fb.linearize(encode, heads, params)
+            if program.split:
+                losses, jac = fb.linearize(encode, heads, params)
+            else:
+                losses, jac = fb.linearize_losses(lambda p: heads(p, encode(p)), params)
             updates, state = tx.update(jac, state, params, task_mask=mask)
         return (optax.apply_updates(params, updates), state), sum(losses[:tasks])
 

@@ -49,21 +49,11 @@ def _cole_hopf(t, x):
     return -(np.sin(angle) * density).sum(0) / density.sum(0)
 
 
-def _finite_differences(t, x):
-    grid = np.linspace(-1, 1, 401)
-    u, history = (1 - grid**2) * np.cos(np.pi * grid), []
-    for _ in range(10_001):
-        history.append(u)
-        u = u + 1e-4 * (0.05 * np.pad(np.diff(u, 2), 1) / 0.005**2 + u - u**3)
-    return [np.interp(b, grid, history[round(a / 1e-4)]) for a, b in zip(t, x, strict=True)]
-
-
 @pytest.mark.parametrize(
     ("name", "oracle", "tolerance"),
     [
         ("heat", lambda t, x: np.exp(-0.2 * np.pi**2 * t) * np.sin(2 * np.pi * x), 2e-6),
         ("burgers", _cole_hopf, 2e-6),
-        ("allen_cahn", _finite_differences, 2e-4),
     ],
 )
 def test_a_numerical_solution_matches_another_method(name, oracle, tolerance):
@@ -188,7 +178,7 @@ def test_muon_takes_inner_kernels_and_a_bfloat16_resnet_keeps_float32_parameters
     assert numbers["towers"]["Dense_1"]["kernel"] is None
 
 
-@pytest.mark.parametrize("name", ["q_learning", "embedding", "conflict", "near_copies"])
+@pytest.mark.parametrize("name", ["q_learning", "embedding", "conflict"])
 def test_a_problem_gives_a_finite_loss_for_each_task(name):
     setup = SMALL[name].load(Sources())
 
@@ -212,7 +202,7 @@ def test_the_search_for_a_rate_walks_to_the_best_and_away_from_divergence():
 
 
 def test_tuning_is_saved_and_is_not_repeated(tmp_path, monkeypatch):
-    problem = Problem(lambda _: Physics("helmholtz", 4, 1, 8), 4, (0.01, 0.01), pde=True)
+    problem = Problem(lambda _: Physics(EQUATIONS["helmholtz"], 4, 1, 8), 4, (0.01, 0.01), pde=True)
     monkeypatch.setitem(SMALL, "tiny", problem)
     runs, adam = store.Store("tiny", tmp_path), store.Entry("adam")
     with pytest.raises(store.Missing):

@@ -24,6 +24,8 @@ CASES = {
     "weight penalty": (PLAIN, {"decay": 1e-5}),
     "latent penalty": (PLAIN, {"activity": 1e-4}),
     "rare task": (PLAIN, {"labelled_every": 50}),
+    "rare task, no split": (Program(split=False), {"labelled_every": 50}),
+    "one task a step, no split": (Program(split=False), {"labelled_every": 2, "exclusive": True}),
     "one task a step": (PLAIN, {"labelled_every": 10, "exclusive": True}),
 }
 
@@ -35,7 +37,7 @@ def typical(losses):
 @pytest.mark.parametrize(("program", "knobs"), CASES.values(), ids=list(CASES))
 def test_ends_no_worse_than_adam(program, knobs):
     ours, adam = (over_seeds(program, adam, **knobs)["fits"] for adam in (False, True))
-    assert (typical(ours) < typical(adam)).all() and (ours.max(0) < 2 * adam.max(0)).all()
+    assert (typical(ours) < typical(adam)).all() and (ours.max(0) < 1.5 * adam.max(0)).all()
 
 
 @pytest.mark.parametrize(

@@ -253,10 +253,12 @@ def test_a_latent_update_pulls_back_to_the_same_gradient():
     assert_close(update.heads, {"encoder": np.zeros((4, 8)), "heads": by_hand(2, 3, 5)["heads"]})
 
 
-def test_fbls_does_not_normalise_the_weights_away():
+def test_fbls_keeps_the_weights_and_clips_their_gradient():
     seen = optax.GradientTransformation(optax.tree.zeros_like, lambda g, *_: (g, g))
-    tx = fb.fbls(3, weighting=constant(2.0, 3, 5), optimizer=seen)
-    _, state = combined(tx, squares, search=False)
+    options, whole = {"weighting": constant(2.0, 3, 5), "optimizer": seen}, by_hand(2, 3, 5)
+    _, state = combined(fb.fbls(3, **options), squares, search=False)
+    assert_close(state.optimizer[1], optax.tree.scale(1 / optax.tree.norm(whole), whole))
+    _, state = combined(fb.fbls(3, clip=1e3, **options), squares, search=False)
     assert_close(state.optimizer[1], by_hand(2, 3, 5))
 
 

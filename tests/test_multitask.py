@@ -42,7 +42,7 @@ def test_update_writes_to_no_argument():
 def test_fbls_can_be_rebuilt_from_public_parts():
     cosine = optax.cosine_decay_schedule(1.0, 40)
     rebuilt = fb.multitask(
-        fb.min_norm(2, normalization="running"),
+        fb.balance_tasks(2),
         optax.chain(fb.scale_by_matrix_adam(), fb.scale_by_initial_size(), optax.scale(-1)),
         fb.scale_by_latent_linesearch(
             2,

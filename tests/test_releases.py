@@ -1,5 +1,6 @@
-"""What the first release wrote, and what its manual told users to write."""
+"""What earlier releases wrote, and what their manuals told users to write."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -11,18 +12,23 @@ import orbax.checkpoint as ocp
 import pytest
 
 import fbls_jax as fb
-from tests import problem, write_checkpoints_1
+from tests import problem, write_checkpoints
 from tests.problem import assert_same_bits
 from tests.test_docs import ROOT, run_page
-from tests.write_checkpoints_1 import OPTIMIZERS, STEPS
+from tests.write_checkpoints import OPTIMIZERS, STEPS
 
-VERSION_1 = "0b64353"
+VERSIONS = {1: "0b64353", 2: "a31814d"}
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def version(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
+def release(version, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", VERSION_1], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", VERSIONS[version]], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
@@ -31,7 +37,7 @@ def release(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoints(release):
-    command = [sys.executable, write_checkpoints_1.__file__, release]
+    command = [sys.executable, write_checkpoints.__file__, release]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": str(release)}, check=True)
     return release
 
@@ -43,14 +49,27 @@ def read(folder, name, kind):
         return checkpointer.restore(folder / name)
 
 
+def assert_holds(state, old):
+    """Every array of version 2 is in the state, in a packed store or at its old place."""
+    new = flax.serialization.to_state_dict(state)
+    for name, store in old.pop("stores", {}).items():
+        kept = iter(new["stores"][name].tolist())
+        assert all(entry in kept for entry in store.tolist())  # In order, among the new entries.
+    for path, saved in jax.tree.leaves_with_path(old):
+        assert_same_bits(functools.reduce(lambda x, step: x[step.key], path, new), saved)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_version_1_resumes_with_its_statistics_and_no_spike(checkpoints, name):
+def test_resumes_with_its_statistics_and_no_spike(version, checkpoints, name):
     tx, saved = OPTIMIZERS[name](), read(checkpoints, name, "msgpack")
     params, old = saved["params"], saved["state"]
     state = fb.upgrade_state(old, tx, params)
     assert_same_bits(state, fb.upgrade_state(read(checkpoints, name, "orbax")["state"], tx, params))
-    assert_same_bits(fb.diagnostics(state)["weights"], old["0"]["weights"])
-    if name != "fbls_sgd":
+    if version == 2:
+        assert_holds(state, dict(old))
+    else:
+        assert_same_bits(fb.diagnostics(state)["weights"], old["0"]["weights"])
+    if version == 1 and name != "fbls_sgd":
         adam = old["1"] if name == "fbls" else old["1"]["0"]
         assert optax.tree.get(state, "count") == STEPS
         assert_same_bits([optax.tree.get(state, k) for k in ("mu", "nu")], [adam["mu"], adam["nu"]])
@@ -65,18 +84,18 @@ def test_version_1_resumes_with_its_statistics_and_no_spike(checkpoints, name):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_version_1_saved_from_an_nnx_optimizer_loads_alike(checkpoints, name):
+def test_state_saved_from_an_nnx_optimizer_loads_alike(checkpoints, name):
     nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     tx, saved = OPTIMIZERS[name](), read(checkpoints, name, "msgpack")
     params = nnx.state(nnx.Dict(jax.tree.map(nnx.Param, saved["params"])), nnx.Param)
     state = fb.upgrade_state(read(checkpoints, f"{name}_nnx", "orbax")["opt_state"], tx, params)
     assert_same_bits(state, fb.upgrade_state(saved["state"], tx, saved["params"]))
-    write_checkpoints_1.nnx_optimizer(tx, saved["params"], state)
+    write_checkpoints.nnx_optimizer(tx, saved["params"], state)
 
 
 def test_another_optimizers_checkpoint_is_refused(checkpoints):
     saved = read(checkpoints, "fbls", "msgpack")
-    with pytest.raises(ValueError, match=r"saved/0/weights is not an array of shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"saved/\S+ is not an array of shape \(3,"):
         fb.upgrade_state(saved["state"], fb.fbls(3), saved["params"])
     with pytest.raises(ValueError, match="optimiser's state alone"):
         fb.upgrade_state(saved, fb.fbls(2), saved["params"])
@@ -89,6 +108,6 @@ def test_another_optimizers_checkpoint_is_refused(checkpoints):
         *(f"docs/{p}.md" for p in ["getting-started", "recipes", "weightings", "pareto", "models"]),
     ],
 )
-def test_version_1_manual_still_runs(release, page, tmp_path, monkeypatch):
+def test_manual_still_runs(release, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(release / page)

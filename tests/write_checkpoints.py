@@ -1,4 +1,4 @@
-"""Run against the sources of format version 1: trains, and saves as users would."""
+"""Run against the sources of an earlier release: trains, and saves as users would."""
 
 import contextlib
 import sys
@@ -34,7 +34,7 @@ def nnx_optimizer(tx, params, state):
 
 
 if __name__ == "__main__":
-    assert not hasattr(fb, "upgrade_state")
+    assert not hasattr(fb, "balance_tasks")
     folder = Path(sys.argv[1])
     for name, make in OPTIMIZERS.items():
         params, state, _ = problem.train(make(), problem.make_params(), problem.make_batches(STEPS))

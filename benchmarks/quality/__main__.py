@@ -33,7 +33,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--data",
         type=Path,
-        help="holds mnist/, cifar-10/, sentences/, sarcos_test.csv.gz and census-income.test.xz",
+        help="the folder of data sets that docs/benchmarks.md describes",
     )
     add("--fashion", type=Path, help="Fashion-MNIST's IDX files")
     add("--model", default=Sources.model, help="a BERT model's folder, or its name on the hub")
@@ -42,7 +42,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--problems", nargs="+", choices=SMALL | LARGE, metavar="NAME", help="in this order")
     add("--development", action="store_true", help="leave out the held-out problems")
     add("--tables", nargs="+", choices=TABLES, default=["default", "cost"])
-    add("--seeds", type=int, default=2)
+    add("--seeds", type=int, default=3)
     add("--subjects", nargs="*", default=["fbls"], help="the methods that the tables judge")
     add("--methods", nargs="*", help="train only these; with no name, just print the tables")
     add("--plugins", nargs="+", default=[], help="modules with more methods, in a dict METHODS")
@@ -125,11 +125,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in args.time:
         weightings.time_steps(dataclasses.replace(stores[0], name=name), args.subjects)
     for title in args.tables:
-        rows = {s: row for s in stores if (row := _row(s, TABLES[title](s.problem, args.subjects)))}
         if title == "weightings":
-            text = weightings.by_method(rows, out, load_methods(args.plugins))
+            text = weightings.by_method(stores, args.subjects)
         else:
-            text = table("Problem", _with_means(rows))
+            rows = {s: _row(s, TABLES[title](s.problem, args.subjects)) for s in stores}
+            text = table("Problem", _with_means({s: row for s, row in rows.items() if row}))
         print(f"## {title}\n\n{TABLES[title].__doc__}\n\n{text}\n")
 
 

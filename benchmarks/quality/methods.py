@@ -1,6 +1,5 @@
 """The optimisers under comparison."""
 
-import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -57,6 +56,7 @@ class Method(NamedTuple):
         PDE's solution to zero. With none, it does not balance.
       decay: whether it may follow a decaying schedule.
       knob: its own option, which is tuned too.
+      mix: `mix(num_tasks, knob)` gives weights, and the losses' weighted sum is its only task.
     """
 
     build: Callable[[Setting], optax.GradientTransformation]
@@ -66,6 +66,7 @@ class Method(NamedTuple):
     periods: tuple[int, ...] = (25, 400)
     decay: bool = True
     knob: Knob | None = None
+    mix: Callable[[int, Any], Any] | None = None
 
     def balances(self, problem: Problem) -> bool:
         """Whether the losses are balanced by their gradients' norms before they are summed."""
@@ -121,28 +122,30 @@ def _without_search(s: Setting) -> optax.GradientTransformation:
         fb.scale_by_initial_size(),
         optax.scale_by_learning_rate(lambda step: 0.1 * multiplier(step)),
     )
-    return fb.multitask(fb.min_norm(s.num_tasks, normalization="running"), rule, search_every=16)
+    return fb.multitask(fb.balance_tasks(s.num_tasks), rule, search_every=16)
 
 
 # `fbls` with one part taken away or replaced.
 ABLATIONS = {
     "no_search": Method(_without_search),
-    "equal_weights": Method(lambda s: _fbls(s, weighting=fb.weightings.fixed)),
+    "sum": Method(_fbls, mix=lambda tasks, _: 1),
     "adam_direction": Method(lambda s: _fbls(s, optimizer=optax.scale_by_adam(b2=0.99))),
 }
 
 
-def _weighted(weighting: Any, option: str = "", *values: float, made: bool = False) -> Method:
-    """A weighting before the rivals' Adam. If `made`, calling it with the option makes it."""
-    adam = RIVALS["adam"]
+# For one task alone, whose place from 1 is the knob; and for the best weight of a second task.
+FIXED_WEIGHTS = {
+    "single_task": Method(_fbls, mix=lambda tasks, knob: jnp.arange(1, tasks + 1) == knob),
+    "best_ratio": Method(
+        _fbls,
+        knob=Knob("ratio", (1, 0.1, 0.3, 3, 10)),
+        mix=lambda tasks, knob: jnp.where(jnp.arange(tasks) == 1, knob, 1),
+    ),
+}
 
-    def build(s: Setting) -> optax.GradientTransformation:
-        chosen = functools.partial(weighting, **{option: s.knob}) if option else weighting
-        return optax.chain(
-            fb.combine_tasks(s.num_tasks, chosen() if made else chosen), adam.build(s)
-        )
 
-    return adam._replace(build=build, summed=False, knob=Knob(option, values) if option else None)
+def _weighted(weighting: Any) -> Method:
+    return Method(lambda s: _fbls(s, weighting=weighting))
 
 
 def _measuring_again(method: Method) -> Method:
@@ -165,36 +168,22 @@ def _measuring_again(method: Method) -> Method:
 
 
 _w = fb.weightings
+_GRAM = "fixed frank_wolfe dualproj upgrad cagrad imtl_g config aligned_mtl nash_mtl fairgrad"
+_STATEFUL = "uncertainty dwa famo smooth_tchebycheff gradnorm"
+# Each with its default options, in the place of the default balance.
 WEIGHTINGS = {
-    "uncertainty": _weighted(_w.uncertainty, "learning_rate", 0.025, 0.0025, 0.1, made=True),
-    "dwa": _weighted(_w.dwa, "temperature", 2, 0.5, 8, made=True),
-    "famo": _weighted(_w.famo, "learning_rate", 0.025, 0.0025, 0.25, made=True),
-    "famo_same_batch": _measuring_again(
-        _weighted(_w.famo, "weight_decay", 1e-3, 1e-5, 1e-2, made=True)
-    ),
-    "smooth_tchebycheff": _weighted(_w.smooth_tchebycheff, "mu", 1, 0.3, 5, made=True),
-    "fixed": _weighted(_w.fixed),
-    "frank_wolfe": _weighted(_w.frank_wolfe),
-    "moving_average": _weighted(
-        functools.partial(_w.moving_average, _w.frank_wolfe), "decay", 0.9, 0.99, 0.999, made=True
-    ),
-    "dualproj": _weighted(_w.dualproj),
-    "upgrad": _weighted(_w.upgrad),
+    **{name: _weighted(getattr(_w, name)()) for name in _STATEFUL.split()},
+    "famo_same_batch": _measuring_again(_weighted(_w.famo())),
+    **{name: _weighted(getattr(_w, name)) for name in _GRAM.split()},
+    "moving_average": _weighted(_w.moving_average(_w.frank_wolfe)),
     "pcgrad": _weighted(_w.with_key(_w.pcgrad)),
-    "cagrad": _weighted(_w.cagrad, "c", 0.5, 0.2, 0.8),
-    "imtl_g": _weighted(_w.imtl_g),
-    "config": _weighted(_w.config),
-    "aligned_mtl": _weighted(_w.aligned_mtl),
-    "nash_mtl": _weighted(_w.nash_mtl),
-    "fairgrad": _weighted(_w.fairgrad, "alpha", 2, 0.5, 5),
-    "gradnorm": _weighted(_w.gradnorm, "alpha", 1.5, 0.5, 0.1, made=True),
 }
 
 
 def load_methods(plugins: Sequence[str] = ()) -> dict[str, Method]:
     """Every method, with the `METHODS` of the modules `plugins`, and a `_no_schedule` of each."""
     methods = {**RIVALS, "fbls": Method(_fbls), **ABLATIONS, **PUBLISHED, **WEIGHTINGS}
-    methods["plain_sum"] = RIVALS["adam"]._replace(periods=())
+    methods |= FIXED_WEIGHTS
     for plugin in plugins:
         methods |= importlib.import_module(plugin).METHODS
     return methods | {f"{name}_no_schedule": m._replace(decay=False) for name, m in methods.items()}

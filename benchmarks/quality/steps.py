@@ -45,15 +45,17 @@ def _heads(setup: Setup, params: Any, z: Any, variables: Any, batch: Any, run: R
     return jnp.where(scaled, run.loss_scale, 1) * setup.losses(params, z, batch)
 
 
-def multi_task_step(setup: Setup, build: Build) -> Callable[..., Any]:
+def multi_task_step(setup: Setup, build: Build, mix: Any = None) -> Callable[..., Any]:
     """The step of an optimiser that takes a Jacobian. Any rate to tune is part of its state."""
+
+    def heads_fn(params: Any, z: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
+        losses = _heads(setup, params, z, variables, batch, run)
+        return jnp.sum(mix(len(losses), run.knob) * losses, keepdims=True) if mix else losses
+
     tx = build(Run())
     if setup.has_encoder:
-        encoder_fn, heads_fn = (functools.partial(fn, setup) for fn in (encode, _heads))
-        return fb.make_step(encoder_fn, heads_fn, tx, has_aux="encoder")
-    return fb.make_step(
-        None, lambda p, *inputs: (_heads(setup, p, None, *inputs), {}), tx, has_aux=True
-    )
+        return fb.make_step(functools.partial(encode, setup), heads_fn, tx, has_aux="encoder")
+    return fb.make_step(None, lambda p, *inputs: (heads_fn(p, None, *inputs), {}), tx, has_aux=True)
 
 
 def summed_step(setup: Setup, build: Build) -> Callable[..., Any]:

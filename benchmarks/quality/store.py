@@ -27,17 +27,23 @@ class Entry(NamedTuple):
     length: float = 1.0
     loss_scale: float = 1.0
     latent_scale: float = 1.0
+    knob: float = 0.0
 
 
 class Result(NamedTuple):
-    """Geometric means over the seeds. The scores of a run that diverged are infinite."""
+    """A row of test scores for each seed, infinite if it diverged, and the runs' mean time."""
 
-    scores: np.ndarray
+    by_seed: np.ndarray
     seconds: float
     state_bytes: int
     rate: float
     b2: float
     knob: float
+
+    @property
+    def scores(self) -> np.ndarray:
+        """Each score's geometric mean over the seeds."""
+        return np.exp(np.log(self.by_seed).mean(0))
 
     @property
     def score(self) -> float:
@@ -120,7 +126,7 @@ class Store:
     def _tuned(self, entry: Entry, fetch: Callable[[Entry, Run], dict[str, Any]]) -> Result:
         """Tunes on validation data: a PDE's balancing, the rate, the method's own option, β₂."""
         method = self._method(entry)
-        run = Run(loss_scale=entry.loss_scale, latent_scale=entry.latent_scale)
+        run = Run(loss_scale=entry.loss_scale, latent_scale=entry.latent_scale, knob=entry.knob)
 
         def records(**change: Any) -> list[dict[str, Any]]:
             return [fetch(entry, run._replace(seed=seed, **change)) for seed in range(self.seeds)]
@@ -138,11 +144,12 @@ class Store:
             run = run._replace(rate=best_rate(lambda rate: loss(rate=rate), run.rate))
         if method.knob:
             run = run._replace(knob=min(method.knob.values, key=lambda knob: loss(knob=knob)))
+        if method.knob and method.start:
             run = run._replace(rate=best_rate(lambda rate: loss(rate=rate), run.rate))
         if method.has_b2 and not self.large:
             run = run._replace(b2=min((0.99, 0.999), key=lambda b2: loss(b2=b2)))
         best = records()
-        scores = np.exp(np.mean([_log_scores(record, "test") for record in best], axis=0))
+        scores = np.exp([_log_scores(record, "test") for record in best])
         seconds = float(np.exp(np.log([record["seconds"] for record in best]).mean()))
         return Result(scores, seconds, best[0]["state_bytes"], run.rate, run.b2, run.knob)
 

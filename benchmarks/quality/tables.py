@@ -96,9 +96,10 @@ def published(problem: Problem, subjects: Sequence[str]) -> Columns:
 
 
 def weightings(problem: Problem, subjects: Sequence[str]) -> Columns:
-    """Test scores over tuned Adam's, and a step's time over the plain sum's."""
-    columns = {"plain_sum": Column(Entry("plain_sum") if problem.pde else ADAM)}
-    return columns | {name: Column(Entry(name)) for name in (*subjects, *WEIGHTINGS)}
+    """On the direction and the rate of `fbls`: the mean over the seeds, and half their range."""
+    names = ["sum", *subjects, *WEIGHTINGS, *(["best_ratio"] if problem.two_terms else [])]
+    alone = (Entry("single_task", knob=task + 1) for task in range(problem.single_tasks))
+    return {str(e): Column(e, None) for e in (*map(Entry, names), *alone)}
 
 
 TABLES: dict[str, Callable[[Problem, Sequence[str]], Columns]] = {

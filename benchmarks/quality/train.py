@@ -35,13 +35,11 @@ class Trainer:
             (setup.data, {"validation": setup.validation, "test": setup.test})
         )
         shapes, _ = jax.eval_shape(setup.init, self.data, jax.random.key(0))
-        decay = problem.decay and method.decay
+        decay, tasks = problem.decay and method.decay, 1 if method.mix else setup.num_tasks
 
         def build(run: Run) -> optax.GradientTransformation:
             def at(rate: Any, b2: Any, knob: Any) -> optax.GradientTransformation:
-                return method.build(
-                    Setting(problem, shapes, setup.num_tasks, steps, decay, rate, b2, knob)
-                )
+                return method.build(Setting(problem, shapes, tasks, steps, decay, rate, b2, knob))
 
             in_state = method.start and not method.summed
             return (optax.inject_hyperparams(at) if in_state else at)(run.rate, run.b2, run.knob)
@@ -64,8 +62,10 @@ class Trainer:
             return setup.scores(params, z, batch)
 
         self.init, self.draw, self.scores = jax.jit(init), jax.jit(draw), jax.jit(scores)
-        make_step = step_fns.summed_step if method.summed else step_fns.multi_task_step
-        self.step = make_step(setup, build)
+        if method.summed:
+            self.step = step_fns.summed_step(setup, build)
+        else:
+            self.step = step_fns.multi_task_step(setup, build, method.mix)
         self._warm_up = min(steps, 2 if method.summed else _WARM_UP)
 
     def compile(self) -> None:

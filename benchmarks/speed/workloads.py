@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from examples.data.pdes import EQUATIONS
 from examples.networks.lenet import LeNet
 from examples.networks.mlp import MLP
 from examples.networks.pinn import PINN
@@ -92,6 +93,27 @@ class _Slices(Net):
     def heads(self, z: jax.Array) -> list[jax.Array]:
         shares = jnp.split(z, len(self.towers))
         return [tower(rows) for tower, rows in zip(self.tower, shares, strict=True)]
+
+
+class _Burgers(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, points: jax.Array) -> dict[str, jax.Array]:
+        field = PINN(1, self.width)
+        field(*points.T)  # Its parameters may not be made under `jvp`.
+        return EQUATIONS["burgers"].losses(field, points)
+
+
+class _Unsplit(nn.Module):
+    """`mlp`'s network and losses, as one function of the inputs."""
+
+    num_tasks: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> dict[int, jax.Array]:
+        outputs = Net(MLP((512, 512, 128), activate_final=True), [(32, 1)] * self.num_tasks)(x)
+        return {t: ((y[:, 0] - jnp.tanh(x[:, t])) ** 2).mean() for t, y in enumerate(outputs)}
 
 
 class _Residual(nn.Module):
@@ -229,16 +251,22 @@ WORKLOADS = {
     "transformer": Workload(
         "transformer", Net(Transformer(16, 64, 2), [(16,)] * 3), 3, _classes, _tokens, (8, 128)
     ),
-    "pinn": Workload("pinn", PINN("burgers", 64), 3, None, _points, (64, 1024)),
+    "pinn": Workload("pinn", _Burgers(64), 3, None, _points, (64, 1024)),
     **{f"stacked_{n}": mlp(n, stacked=True) for n in (2, 10, 40, 200)},
     **{f"separate_{n}": mlp(n, stacked=False) for n in (2, 10, 40, 200)},
+    **{
+        f"unsplit_{n}": Workload(
+            "unsplit", _Unsplit(n), n, None, mlp(n, False).make_batch, (32, 512)
+        )
+        for n in (2, 8, 40)
+    },
     "own_rows_segments": own_rows(50, sliced=False),
     "own_rows_slices": own_rows(50, sliced=True),
     "large_transformer": _Language("language", (768, 12, 1024), 4, None, _windows, (8,)),
 }
 
 # The kinds that have no counterpart in PyTorch.
-JAX_ONLY = ("language", "own_rows", "deep")
+JAX_ONLY = ("language", "own_rows", "deep", "unsplit")
 
 # Each differs from the first by a factor of ten in one respect.
 SCALING = {

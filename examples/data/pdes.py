@@ -147,7 +147,6 @@ def _kovasznay(field: Field, x: Any, y: Any) -> dict[str, jax.Array]:
 EQUATIONS = {
     "burgers": _diffusion(lambda x: -jnp.sin(jnp.pi * x), lambda u, u_x: -u * u_x),
     "heat": _diffusion(lambda x: jnp.sin(2 * jnp.pi * x), lambda u, u_x: 0),
-    "allen_cahn": _diffusion(lambda x: (1 - x**2) * jnp.cos(jnp.pi * x), lambda u, u_x: u - u**3),
     "helmholtz": Equation(((-1, 1), (-1, 1)), _helmholtz, _helmholtz_solution),
     "wave": Equation(((0, 1), (0, 1)), _wave, _wave_solution),
     "kovasznay": Equation(((-0.5, 1), (-0.5, 1.5)), _kovasznay, _kovasznay_solution, outputs=3),

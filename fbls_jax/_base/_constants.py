@@ -4,6 +4,21 @@
 
 NORM_MEMORY = 10
 """Long enough to average a mini-batch's noise, and short enough to follow a falling loss."""
+BALANCE_MEMORY = 100
+"""A shorter mean rises after each batch with a rare label, which biases the step against those."""
+FEWEST_NORMS = 3
+"""The fewest gradients in a mean, however far apart they are."""
+FADE = 0.25
+"""A task's share falls by this power of its gradient's fall. At 0, tasks that pull one output
+apart would be at rest anywhere between their optima."""
+LEAD = 1 / 8
+"""However far ahead a task is, it counts as this far, and so draws at most an eightfold share."""
+CONFLICT = 0.9
+"""The part of a negative correlation that is made up for, so opposite tasks get tenfold shares."""
+SURVEY_STEPS = 10
+"""With no split, the steps between measurements for each backward pass that a measurement costs."""
+LONGEST_INTERVAL = 250
+"""Norms that are older than this say little, whatever they cost."""
 GRAM_MEMORY = 100
 """Correlations are noisier than norms, and change more slowly."""
 PRESENCE_MEMORY = 1000
@@ -12,6 +27,8 @@ LARGEST_NORM = 20.0
 """In running means. A gradient beyond this is a bad batch, and is clipped."""
 NOISE_PROBE = 2.0**-10
 """The relative change of the latent that tells a smooth loss from rounding noise."""
+WIDER_PROBE = 32
+"""A second change is this much larger."""
 NOISE_MEMORY = 3
 """In searches. Noise passes that probe by chance about one time in ten."""
 

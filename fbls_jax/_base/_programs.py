@@ -21,6 +21,12 @@ def constants(fn: Callable[..., Any], *args: Any) -> list[Any]:
     return [x for closed in (program, *inner) for x in getattr(closed, "consts", ())]
 
 
+def has_reverse_only_rule(fn: Callable[..., Any], *args: Any) -> bool:
+    """Whether `fn` holds a `custom_vjp`, which forward mode cannot differentiate."""
+    equations = _equations(jax.make_jaxpr(fn)(*args))
+    return any(eqn.primitive.name.startswith("custom_vjp") for eqn, _ in equations)
+
+
 def entries(fn: Callable[..., Any], *args: Any) -> int:
     """The entries of all the arrays that `fn` computes."""
     equations = _equations(jax.make_jaxpr(fn)(*args))

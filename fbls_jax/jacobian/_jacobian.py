@@ -12,9 +12,10 @@ import numpy as np
 import optax
 
 from fbls_jax._base._checks import check_choice
+from fbls_jax._base._programs import has_reverse_only_rule
 from fbls_jax._base._trees import squared_norm, total
 from fbls_jax.jacobian import _gramian, _rows
-from fbls_jax.jacobian._blocks import Stack, scaled
+from fbls_jax.jacobian._blocks import Owned, Stack, scaled
 from fbls_jax.jacobian._programs import reached_outputs
 
 Space = Literal["latent", "parameter"]
@@ -66,7 +67,9 @@ class Jacobian:
     # heads_vjp(weights, masked) -> the cotangents of (latent, params)
     heads_vjp: Callable[[jax.Array, bool], tuple[Latent, Any]]
     latent_rows: list[_rows.Rows]
-    head_rows: list[_rows.Rows]
+    # With no encoder these cost a backward pass per task, so they are traced only where they are
+    # used, which may be inside a branch.
+    head_rows: Callable[[], list[_rows.Rows]]
     reads_latent: np.ndarray
 
     @property
@@ -93,11 +96,11 @@ class Jacobian:
         encoder does not read. Without an encoder every parameter is shared, in both spaces.
         """
         check_choice("space", space, ("latent", "parameter"))
-        tasks = range(self.num_tasks)
+        tasks, own = range(self.num_tasks), self.head_rows()
         leaves, structure = jax.tree.flatten(self.params)
         stacked: list[Any]
         if self.latent is None:
-            stacked = [r.stack(tasks, p) for r, p in zip(self.head_rows, leaves, strict=True)]
+            stacked = [r.stack(tasks, p) for r, p in zip(own, leaves, strict=True)]
         else:
             latent = [r.stack(tasks, z) for r, z in zip(self.latent_rows, self.latent, strict=True)]
             if space == "latent":
@@ -105,7 +108,7 @@ class Jacobian:
             pulled = jax.tree.leaves(jax.vmap(self.encoder_vjp)(latent))
             stacked = [
                 (gradient + rows.stack(tasks) if rows.blocks else gradient) if shared else None
-                for gradient, rows, shared in zip(pulled, self.head_rows, self.shared, strict=True)
+                for gradient, rows, shared in zip(pulled, own, self.shared, strict=True)
             ]
         return _conj(self.psum(jax.tree.unflatten(structure, stacked)))
 
@@ -113,8 +116,22 @@ class Jacobian:
     def shared(self) -> list[bool]:
         """For each leaf of `params`, whether the encoder reads it."""
         if self.latent is None:
-            return [True] * len(self.head_rows)
+            return [True] * len(jax.tree.leaves(self.params))
         return reached_outputs(self.encoder_vjp, self.latent)
+
+    @functools.cached_property
+    def has_own_head(self) -> np.ndarray:
+        """For each task, whether its head has parameters that no other task can read.
+
+        A loss that does not read the latent, such as a weight penalty, is no task.
+        """
+        flags = np.zeros(self.num_tasks, bool)
+        if self.latent is not None:
+            for rows, shared in zip(self.head_rows(), self.shared, strict=True):
+                match [block for block in rows.blocks if self.reads_latent[[*block.tasks]].any()]:
+                    case [Owned(mixture=None) as block] if not shared:
+                        flags[[*block.tasks]] = True
+        return flags
 
     def reduce(
         self, space: Space, mask: jax.Array | None = None, turn: jax.Array | None = None
@@ -129,7 +146,8 @@ class Jacobian:
         present = present.astype(self.values.dtype)
         leaves, structure = jax.tree.flatten(self.params)
         through_latent = space == "latent" and self.latent is not None
-        rows, own = self._shared_rows(through_latent), self.head_rows
+        rows = self._shared_rows(through_latent)
+        own = [] if self.latent is None else self.head_rows()
         if mask is not None:
             rows, own = ([r.masked(present) for r in part] for part in (rows, own))
         gramian = _gramian.gramian(rows, present, turn)
@@ -184,7 +202,7 @@ class Jacobian:
         if through_latent:
             return self.latent_rows
         if self.latent is None and self.axis_name is None:
-            return self.head_rows
+            return self.head_rows()
         tasks = tuple(range(self.num_tasks))
         stacked = iter(jax.tree.leaves(_conj(self.task_gradients("parameter"))))
         return [_rows.Rows((Stack(next(stacked), tasks),) if x else ()) for x in self.shared]
@@ -207,8 +225,18 @@ class Jacobian:
     def slopes(self, latent_tangent: Latent, params_tangent: chex.ArrayTree) -> jax.Array:
         """Each loss's derivative when the latent and the heads' parameters move as given."""
         tangents = [*latent_tangent, *jax.tree.leaves(params_tangent)]
-        rows = [*self.latent_rows, *self.head_rows]
+        rows = [*self.latent_rows, *self.head_rows()]
         return self.psum(_rows.slopes(rows, tangents, jnp.zeros_like(self.values)))
+
+    def forward_slopes(self, tangent: chex.ArrayTree) -> jax.Array:
+        """`slopes` with no encoder, from one forward pass for all the tasks if JAX allows one."""
+
+        def losses(params: Any) -> jax.Array:
+            return self.evaluate(params, [], self.constants)
+
+        if has_reverse_only_rule(losses, self.params):
+            return self.slopes([], tangent)
+        return jax.jvp(losses, (self.params,), (optax.tree.cast_like(tangent, self.params),))[1]
 
     def __repr__(self) -> str:
         # Errors from `jax.tree.map` and `jax.jit` quote this.

@@ -1,6 +1,5 @@
 """From a user's encoder and heads to the losses and their Jacobian."""
 
-import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +15,7 @@ from fbls_jax.jacobian._backward import task_rows
 from fbls_jax.jacobian._gramian import prepared
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
 from fbls_jax.jacobian._reads import dependent_entries
+from fbls_jax.jacobian._rows import Rows
 from fbls_jax.jacobian._weighted import pull_weights
 
 
@@ -95,8 +95,6 @@ def linearize_losses(
     check_choice("has_aux", has_aux, (False, True))
     heads = with_aux("losses_fn", lambda p, z: losses_fn(p), has_aux)
     jacobian, aux = _linearize(lambda p: (None, None), heads, "losses_fn", params, axis_name)
-    rows = list(map(prepared, jacobian.head_rows, jax.tree.leaves(jacobian.params)))
-    jacobian = dataclasses.replace(jacobian, latent=None, head_rows=rows)
     return (jacobian.losses, jacobian, aux[1]) if has_aux else (jacobian.losses, jacobian)
 
 
@@ -168,12 +166,22 @@ def _linearize(
     values, heads_vjp, (losses, heads_aux) = jax.vjp(
         lambda z, p: heads(p, z, constants), latent, own, has_aux=True
     )
-    may_read = dependent_entries(lambda z: heads(own, z, constants)[0], latent)
-    rows, reads_latent = task_rows(heads_vjp, values, len(latent), may_read)
+    rows: list[Rows] = []
+    reads_latent = np.ones(len(values), bool)
+    if latent:
+        may_read = dependent_entries(lambda z: heads(own, z, constants)[0], latent)
+        rows, reads_latent = task_rows(heads_vjp, values, len(latent), may_read)
+
+    def head_rows() -> list[Rows]:
+        if latent:
+            return rows[len(latent) :]
+        whole, _ = task_rows(heads_vjp, values, 0, reads_latent)
+        return list(map(prepared, whole, jax.tree.leaves(params)))
+
     jacobian = Jacobian(
         losses=losses if axis_name is None else total(jax.tree.map(lambda x: x * share, losses)),
         values=total(values),
-        latent=latent,
+        latent=latent or None,
         params=params,
         axis_name=axis_name,
         encode=encode_again,
@@ -182,8 +190,8 @@ def _linearize(
         encoder_vjp=encoder_vjp,
         heads_vjp=lambda weights, masked: pull_weights(heads_vjp, local(weights), masked),
         latent_rows=list(map(prepared, rows, latent)),
-        head_rows=rows[len(latent) :],
-        reads_latent=reads_latent if latent else np.ones(len(values), bool),
+        head_rows=head_rows,
+        reads_latent=reads_latent,
     )
     return jacobian, (encoder_aux, heads_aux)
 

@@ -1,6 +1,7 @@
 """A Jacobian with respect to a part of the parameters."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -11,8 +12,7 @@ from fbls_jax.jacobian._jacobian import Jacobian
 def restrict(jacobian: Jacobian, key: str) -> Jacobian:
     """The Jacobian of `params[key]`, with the other entries of `params` held constant."""
     params: Any = jacobian.params
-    paths = (path for path, _ in jax.tree.leaves_with_path(params))
-    rows = zip(paths, jacobian.head_rows, strict=True)
+    kept = [path[0].key == key for path, _ in jax.tree.leaves_with_path(params)]
 
     def heads_vjp(weights: jax.Array, masked: bool) -> Any:
         latent, gradient = jacobian.heads_vjp(weights, masked)
@@ -25,5 +25,5 @@ def restrict(jacobian: Jacobian, key: str) -> Jacobian:
         evaluate=lambda part, *rest: jacobian.evaluate({**params, key: part}, *rest),
         encoder_vjp=lambda latent: (jacobian.encoder_vjp(latent)[0][key],),
         heads_vjp=heads_vjp,
-        head_rows=[row for path, row in rows if path[0].key == key],
+        head_rows=lambda: list(itertools.compress(jacobian.head_rows(), kept)),
     )

@@ -67,7 +67,9 @@ def model_line(
         speed = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
     else:
         speed = _constants.PARAMETER_GAIN * jnp.sqrt(squared_norm(updates) / squared_norm(params))
-    slopes = jacobian.slopes(velocity, updates)
+    # The monotone models follow a weighting that has every task's gradient at hand.
+    at_hand = latent or model in ("identity", "exact")
+    slopes = jacobian.slopes(velocity, updates) if at_hand else jacobian.forward_slopes(updates)
     arrays = jax.tree.leaves((jacobian.losses, latent, params))
     rounding = max(float(jnp.finfo(x.dtype).eps) for x in arrays)
     model_at = real_losses_at if model == "exact" else losses_at

@@ -8,18 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._checks import check_choice, check_count, check_range
-from fbls_jax._base._tasks import per_task, task_mask_vector, without_absent
+from fbls_jax._base._checks import check_choice, check_count
 from fbls_jax._base._trees import scalar_dtype
 from fbls_jax.jacobian._jacobian import Space
-from fbls_jax.transforms._inputs import as_jacobian, reduce_stacked, refuse_masking
+from fbls_jax.transforms._inputs import Tasks, refuse_masking
 from fbls_jax.transforms._loss_weights import weigh_losses
-from fbls_jax.transforms._penalties import (
-    latent_free,
-    named_penalties,
-    only_rounding,
-    plain_coefficient,
-)
+from fbls_jax.transforms._penalties import plain_coefficient, recount_noise
+from fbls_jax.transforms._priorities import check_priorities, is_scheduled, priorities_at
 from fbls_jax.transforms._state import (
     CombineTasksState,
     Review,
@@ -30,7 +25,7 @@ from fbls_jax.transforms._state import (
 )
 from fbls_jax.weightings import _gram
 from fbls_jax.weightings._frank_wolfe import frank_wolfe
-from fbls_jax.weightings._gram import StatefulWeighting, Weighting, diagonal
+from fbls_jax.weightings._gram import StatefulWeighting, Weighting
 from fbls_jax.weightings._loss_weighting import LossWeighting
 from fbls_jax.weightings._normalization import (
     GradientHistory,
@@ -105,8 +100,9 @@ def min_norm(
         num_tasks: the number of losses.
         space: as for `combine_tasks`.
         normalization: as for `combine_tasks`.
-        priorities: a positive number per task, structured like the losses. The direction then
-            maximises minₜ gₜ·d / priorityₜ: twice the priority asks for twice the rate of descent.
+        priorities: a positive number or an Optax schedule for each task, structured like the
+            losses. The direction then maximises minₜ gₜ·d / priorityₜ: twice the priority asks for
+            twice the rate of descent. Where a schedule is zero, the task gets no weight.
         penalties: as for `combine_tasks`.
         pull_back: as for `combine_tasks`.
         zero_nonfinite: as for `combine_tasks`.
@@ -153,9 +149,7 @@ def _combine(
     check_choice("normalization", normalization, ("none", "l2", "running", "loss", "loss+"))
     if not pull_back and space != "latent":
         raise ValueError(f'pull_back=False needs space="latent", not space={space!r}.')
-    for priority in jax.tree.leaves(priorities):
-        for value in priority if jnp.ndim(priority) else [priority]:
-            check_range("priorities", value, 0, open_low=True)
+    check_priorities(priorities)
     if isinstance(weighting, LossWeighting):
         if normalization != "none":
             raise ValueError(
@@ -171,6 +165,8 @@ def _combine(
         own = solver.init(num_tasks)
         solve = functools.partial(solver.update, mask=None, losses=zeros)
         state = initial_state(zeros, own, jax.eval_shape(solve, jnp.diag(zeros), own))
+        if is_scheduled(priorities):  # The solver has no state, so the count takes its place.
+            state = state._replace(weighting_state=jnp.zeros((), jnp.int32))
         if not running:
             return state
         review = Review(jnp.ones_like(zeros), jnp.zeros_like(zeros))
@@ -187,8 +183,10 @@ def _combine(
         """Fills in the weights, from the normalised Gram matrix."""
         review, info, own = state.review, state.weighting_info, state.weighting_state
         if priorities is not None:
-            inverse = 1 / per_task("priorities", priorities, num_tasks, named).astype(gramian.dtype)
+            now = priorities_at(own, priorities, state.weights, named)
+            inverse, mask = jnp.where(now == 0, 0, 1 / now), mask & (now != 0)
             gramian = rescale(gramian, inverse)
+            own = optax.safe_increment(own) if is_scheduled(priorities) else own
         if review is not None and weighting is frank_wolfe and search is not None:
             weights = track(gramian, review.solution, mask)
             if search:
@@ -218,51 +216,37 @@ def _combine(
         search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
-        jacobian, dtype, history = as_jacobian(updates), state.weights.dtype, state.history
-        named = losses if jacobian is None else jacobian.losses
-        if jacobian is not None:
-            jacobian.check_num_tasks(num_tasks)
-        mask = task_mask_vector(task_mask, num_tasks, named)
-        turn = None if history is None else history.turn
-        penalty = named_penalties(penalties, num_tasks, named)
-        if jacobian is not None:
-            losses, (gramian, combine) = jacobian.values, jacobian.reduce(space, mask, turn)
-            if space == "latent":
-                penalty |= latent_free(jacobian)
-        else:
-            losses = None if losses is None else per_task("losses", losses, num_tasks)
-            gramian, combine = reduce_stacked(updates, params, num_tasks, mask, turn)
-        gramian, present = _gram.as_gramian(gramian.astype(dtype), mask)
-        norms = raw_norms = jnp.sqrt(diagonal(gramian))
-        finite = jnp.isfinite(norms).all()
-        if losses is not None:
-            absent = jnp.isnan(losses) & (norms == 0) & ~penalty
-            present, sound = without_absent(present, absent)
-            losses = jnp.where(present, losses, 0).astype(dtype)
-            finite &= sound & jnp.isfinite(losses).all()
+        tasks = Tasks.read(updates, params, num_tasks, penalties, task_mask, losses, space)
+        jacobian, dtype, history = tasks.jacobian, state.weights.dtype, state.history
+        measured = tasks.measure(space, None if history is None else history.turn, dtype)
+        present, finite = measured.present, measured.finite
+        if tasks.losses is not None:
+            losses = jnp.where(present, tasks.losses, 0).astype(dtype)
 
-        active = present & ~penalty & (True if state.review is None else state.review.noise == 0)
-        gramian, norms = _gram.as_gramian(gramian, active)[0], jnp.where(active, norms, 0)
+        active = present & ~tasks.penalty
+        active &= True if state.review is None else state.review.noise == 0
+        gramian = _gram.as_gramian(measured.gramian, active)[0]
+        norms = jnp.where(active, measured.norms, 0)
         balanced = active if normalization == "none" else active & (norms > 0)
         if history is None:
             scales = instant_scales(normalization, norms, losses)
             gramian, balanced = rescale(gramian, scales), balanced & (scales > 0)
         else:
-            history, scales = history.observe(gramian)
+            history, scales = history.observe(gramian, _constants.NORM_MEMORY)
+            history = history.attend(balanced)
             gramian, norms = history.correlations(), jnp.where(balanced, history.mean_norms, 0)
         # A user's weighting need not take `mask=` until some option can leave a task out.
-        whole = mask is None and normalization == "none" and not penalty.any()
+        whole = tasks.mask is None and normalization == "none" and not tasks.penalty.any()
         whole &= weighting is not frank_wolfe
         stepped = state._replace(active=active, history=history)
-        stepped = weigh(gramian, stepped, None if whole else balanced, losses, named, search)
-        if search and stepped.review is not None and jacobian is not None:
-            noise = jnp.maximum(stepped.review.noise - 1, 0)
-            noise = jnp.where(only_rounding(jacobian, raw_norms), _constants.NOISE_MEMORY, noise)
+        stepped = weigh(gramian, stepped, None if whole else balanced, losses, tasks.named, search)
+        if search and stepped.review is not None:
+            noise = recount_noise(stepped.review.noise, jacobian, measured.norms)
             stepped = stepped._replace(review=stepped.review._replace(noise=noise))
 
         own = stepped.weights * scales
         plain = jnp.where(present, plain_coefficient(own, norms), 0)
-        gradient = combine(jnp.where(balanced, own, plain), pull_back)
+        gradient = measured.combine(jnp.where(balanced, own, plain), pull_back)
         reviewed = optax.tree.where(finite, stepped, state)
         gradient, stepped = conclude(
             gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite

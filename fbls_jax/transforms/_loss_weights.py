@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base._checks import check_range
-from fbls_jax._base._tasks import per_task, task_mask_vector, without_absent
-from fbls_jax._base._trees import scalar_dtype, widen
-from fbls_jax.jacobian._blocks import scaled
-from fbls_jax.transforms._inputs import as_jacobian, check_stacked, refuse_masking
-from fbls_jax.transforms._penalties import latent_free, named_penalties, plain_coefficient
+from fbls_jax._base._tasks import per_task
+from fbls_jax._base._trees import scalar_dtype
+from fbls_jax.transforms._inputs import Tasks, refuse_masking
+from fbls_jax.transforms._penalties import plain_coefficient
 from fbls_jax.transforms._state import CombineTasksState, conclude, initial_state
 from fbls_jax.weightings._loss_weighting import LossWeighting
 
@@ -56,41 +55,21 @@ def weigh_losses(
         losses_after: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
-        jacobian = as_jacobian(updates)
-        if jacobian is not None:
-            jacobian.check_num_tasks(num_tasks)
-            named, losses = jacobian.losses, jacobian.values
-        elif losses is not None:
-            check_stacked(updates, params, num_tasks)
-            named, losses = losses, per_task("losses", losses, num_tasks)
-        else:
+        tasks = Tasks.read(updates, params, num_tasks, penalties, task_mask, losses)
+        if tasks.losses is None:
             raise ValueError(
                 "losses=None, but this weighting reads the losses: pass the Jacobian from "
                 "fb.linearize, or call update(stacked_grads, state, params, losses=losses)."
             )
-        losses = losses.astype(state.weights.dtype)
-        mask = task_mask_vector(task_mask, num_tasks, named)
-        present = jnp.ones(num_tasks, bool) if mask is None else mask
-        penalty = named_penalties(penalties, num_tasks, named)
-        if jacobian is not None:
-            penalty |= latent_free(jacobian)
-        absent = present & jnp.isnan(losses) & ~penalty
-        present, finite = without_absent(present, absent)
-
-        stepped = state._replace(active=present & ~penalty)
-        plain, stepped = weigh(losses, stepped, named, losses_after)
-        weights = jnp.where(present & penalty, plain, stepped.weights)
-        finite &= (jnp.isfinite(losses) & jnp.isfinite(weights)).all(where=present)
-        # The backward pass may run in float16, so it gets weights of at most 1. A weight of NaN
-        # spoils the step, unless the task's gradient is zero.
-        largest = abs(weights).max()
-        weights = jnp.where(absent, jnp.nan, weights / jnp.where(largest > 0, largest, 1))
-        if jacobian is None:
-            gradient = jax.tree.map(lambda rows: _weighted_sum(weights, rows), updates)
-        else:
-            gradient = jacobian.weighted_gradient(weights, mask is not None, pull_back)
+        present, finite = tasks.attendance()
+        stepped = state._replace(active=present & ~tasks.penalty)
+        values = tasks.losses.astype(state.weights.dtype)
+        plain, stepped = weigh(values, stepped, tasks.named, losses_after)
+        weights = jnp.where(present & tasks.penalty, plain, stepped.weights)
+        finite &= jnp.isfinite(weights).all(where=present)
+        gradient, scale = tasks.weighted_gradient(weights, present, pull_back)
         return conclude(
-            gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite, scale=largest
+            gradient, stepped, state, finite, tasks.jacobian, pull_back, zero_nonfinite, scale
         )
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
@@ -101,9 +80,3 @@ def _bounds(min_losses: Any, num_tasks: int, named: Any) -> jax.Array:
         return per_task("min_losses", min_losses, num_tasks, named)
     check_range("min_losses", min_losses, -math.inf, open_low=True)
     return jnp.asarray(min_losses)
-
-
-def _weighted_sum(weights: jax.Array, rows: jax.Array) -> jax.Array:
-    """Σₜ weights[t]·rows[t], in which a zero on either side removes a NaN on the other."""
-    terms = scaled(jnp.expand_dims(weights, range(1, rows.ndim)), widen(rows))
-    return jnp.where(rows == 0, 0, terms).sum(0).astype(rows.dtype)

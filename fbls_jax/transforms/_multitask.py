@@ -13,11 +13,11 @@ from fbls_jax.jacobian._jacobian import LatentUpdate
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
 from fbls_jax.search._memory import is_due
-from fbls_jax.transforms._combine import CombineTasksState, review_of, with_review
 from fbls_jax.transforms._inputs import as_jacobian
 from fbls_jax.transforms._packing import MultitaskState, pack
 from fbls_jax.transforms._rounding import carry_remainders, init_remainders
 from fbls_jax.transforms._skip import undo_unless
+from fbls_jax.transforms._state import CombineTasksState, review_of, with_review
 
 
 def multitask(
@@ -37,7 +37,7 @@ def multitask(
     and does the parts' other periodic work. Left out, one branch in the program decides that.
 
     Args:
-        weighting: `min_norm` or `combine_tasks`.
+        weighting: `balance_tasks`, `min_norm` or `combine_tasks`.
         optimizer: any transformation from a gradient to a step downhill, such as `optax.adam`.
         search: `scale_by_latent_linesearch`, or `None` to take the optimiser's step as it is.
         search_every: the steps between searches, after the first 16. It overrides the search's own.
@@ -92,14 +92,12 @@ def multitask(
         def weigh_tasks(searching: bool) -> tuple[Any, Any]:
             return weigh.update(updates, state.weighting, params, search=searching, **extra_args)
 
-        gradient, weighted = weigh_tasks(bool(search))
-        finite = weighted.nonfinite_count == state.weighting.nonfinite_count
-        taken = once(finite & (weighted.stationarity > 0))
-        fault = jnp.where(finite, SearchStatus.NO_STEP, SearchStatus.NONFINITE).astype(jnp.int32)
-        names = None if jacobian is None else task_names(jacobian.losses)
-        active = dict(zip(names, weighted.active, strict=True)) if names else weighted.active
-
-        def advance(searching: bool) -> tuple[Any, Any]:
+        def advance(searching: bool, gradient: Any, weighted: Any) -> tuple[Any, Any, Any, Any]:
+            finite = weighted.nonfinite_count == state.weighting.nonfinite_count
+            taken = once(finite & (weighted.stationarity > 0))
+            fault = jnp.where(finite, SearchStatus.NO_STEP, SearchStatus.NONFINITE)
+            names = None if jacobian is None else task_names(jacobian.losses)
+            active = dict(zip(names, weighted.active, strict=True)) if names else weighted.active
             wide, wide_params = jax.tree.map(widen, (gradient, params))
             extra = {**extra_args, "search": searching, "task_mask": active}
             step, directed = direct.update(wide, state.optimizer, wide_params, **extra)
@@ -112,20 +110,31 @@ def multitask(
                     'latent_model="identity" can map onto the parameters: pass one as `search`.'
                 )
             before = state.optimizer, state.search
-            return keep_if(taken, step), undo_unless(taken, fault, (directed, searched), before)
+            inner = undo_unless(taken, fault.astype(jnp.int32), (directed, searched), before)
+            if searching:
+                review = optax.tree.where(finite, review_of(weighted), review_of(state.weighting))
+                weighted = with_review(weighted, review)
+            return keep_if(taken, step), weighted, inner, taken
 
-        if search is None:
-            # The gradient is the same either way, so the backward pass stays outside the branch.
-            (step, inner), review = jax.lax.cond(
-                is_due(state.cycle[0], search_every),
-                lambda: (advance(True), review_of(weigh_tasks(True)[1])),
-                lambda: (advance(False), review_of(weighted)),
+        def whole(searching: bool) -> tuple[Any, Any, Any, Any]:
+            return advance(searching, *weigh_tasks(searching))
+
+        if search is not None:
+            step, weighted, inner, taken = whole(search)
+        elif jacobian is not None and jacobian.latent is None:
+            step, weighted, inner, taken = jax.lax.cond(
+                is_due(state.cycle[0], search_every), lambda: whole(True), lambda: whole(False)
             )
         else:
-            (step, inner), review = advance(search), review_of(weighted)
-        if search is not False:
-            review = optax.tree.where(finite, review, review_of(state.weighting))
-            weighted = with_review(weighted, review)
+            # The gradient is the same either way, so the backward pass stays outside the branch.
+            gradient, plain = weigh_tasks(False)
+            step, weighted, inner, taken = jax.lax.cond(
+                is_due(state.cycle[0], search_every),
+                lambda: advance(
+                    True, gradient, with_review(plain, review_of(weigh_tasks(True)[1]))
+                ),
+                lambda: advance(False, gradient, plain),
+            )
 
         step, remainders = carry_remainders(step, state.remainders, params)
         for searched in _searches(inner[1]):

@@ -47,19 +47,34 @@ def plain_coefficient(coefficients: jax.Array, norms: jax.Array) -> jax.Array:
     return jnp.where(length > 0, length * reciprocal(norms.sum()), 1)
 
 
-def only_rounding(jacobian: Jacobian, norms: jax.Array) -> jax.Array:
-    """Which losses jump, under a tiny change of the latent, by far more than their gradients allow.
+def recount_noise(noise: jax.Array, jacobian: Jacobian | None, norms: jax.Array) -> jax.Array:
+    """For each loss, the searches to go until it no longer counts as rounding noise."""
+    if jacobian is None:
+        return noise
+    found = _only_rounding(jacobian, norms)
+    return jnp.where(found, _constants.NOISE_MEMORY, jnp.maximum(noise - 1, 0))
 
-    Such a loss is rounding noise, which normalising would make as loud as a real task.
+
+def _only_rounding(jacobian: Jacobian, norms: jax.Array) -> jax.Array:
+    """Which losses are rounding noise, which normalising would make as loud as a real task.
+
+    Under a tiny change of the latent, noise jumps by more than its gradient allows. So does a real
+    loss at its minimum. But that one changes in proportion at least, and noise jumps no further
+    under a change many times as large.
     """
     point = jacobian.params if jacobian.latent is None else jacobian.latent
     eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(point))
-    change = max(_constants.NOISE_PROBE, eps)
-    moved = jax.tree.map(lambda x: (widen(x) * (1 + change)).astype(x.dtype), point)
-    if jacobian.latent is None:
-        losses, size = jacobian.evaluate(moved, [], jacobian.constants), squared_norm(point)
-    else:
-        losses = jacobian.evaluate(jacobian.params, moved, jacobian.constants)
-        size = jacobian.psum(squared_norm(point))
-    allowed = change * norms * jnp.sqrt(size) + eps * abs(jacobian.values)
-    return (norms > 0) & (abs(losses - jacobian.values) > _constants.SLACK * allowed)
+    small = max(_constants.NOISE_PROBE, eps)
+
+    def jump(change: float) -> jax.Array:
+        moved = jax.tree.map(lambda x: (widen(x) * (1 + change)).astype(x.dtype), point)
+        params, z = (moved, []) if jacobian.latent is None else (jacobian.params, moved)
+        return abs(jacobian.evaluate(params, z, jacobian.constants) - jacobian.values)
+
+    size = squared_norm(point) if jacobian.latent is None else jacobian.psum(squared_norm(point))
+    allowed = small * norms * jnp.sqrt(size) + eps * abs(jacobian.values)
+    first, wider = jump(small), _constants.WIDER_PROBE
+    suspect = (norms > 0) & (first > _constants.SLACK * allowed)
+    return jax.lax.cond(
+        suspect.any(), lambda: suspect & (jump(wider * small) < wider / 2 * first), lambda: suspect
+    )

@@ -12,10 +12,10 @@ from fbls_jax.weightings._normalization import GradientHistory
 
 
 class Review(NamedTuple):
-    """What `normalization="running"` works out only on the steps that search.
+    """What a running normalisation works out only on the steps that search.
 
     Attributes:
-        solution: the exact min-norm weights of all the tasks, which later steps start from.
+        solution: the min-norm weights of all the tasks, which later steps use.
         noise: for each loss, the searches to go until it no longer counts as rounding noise.
     """
 
@@ -24,13 +24,13 @@ class Review(NamedTuple):
 
 
 class CombineTasksState(NamedTuple):
-    """State of `combine_tasks` and `min_norm`. Steps that are not finite change only their count.
+    """State of a task weighting. Steps that are not finite change only their count.
 
     Attributes:
         weights: the last weights of the normalised gradients; zero for a penalty.
         stationarity: the norm of the last combined gradient, heads included.
         active: which losses were tasks on the last step: neither masked, absent nor penalties.
-        history: the statistics of `normalization="running"`; otherwise `None`.
+        history: the statistics of `balance_tasks` and `normalization="running"`; otherwise `None`.
         review: likewise.
         nonfinite_count: the number of steps with a loss or a gradient that was not finite.
         weighting_info: the weighting's last report.
@@ -82,9 +82,9 @@ def conclude(
     stepped: CombineTasksState,
     state: CombineTasksState,
     finite: jax.Array,
-    jacobian: Jacobian | None,
-    pull_back: bool,
-    zero_nonfinite: bool,
+    jacobian: Jacobian | None = None,
+    pull_back: bool = True,
+    zero_nonfinite: bool = True,
     scale: jax.Array | None = None,
 ) -> tuple[optax.Updates, CombineTasksState]:
     """The gradient and `stepped`, if all is finite. If not, no gradient, and `state` counts it.

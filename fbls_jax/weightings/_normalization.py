@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from fbls_jax._base import _constants
 from fbls_jax.weightings._gram import diagonal
@@ -13,7 +14,7 @@ Normalization = Literal["none", "l2", "running", "loss", "loss+"]
 
 
 class GradientHistory(NamedTuple):
-    """What `normalization="running"` remembers. A task's norms skip steps with no gradient.
+    """What a running normalisation remembers. A task's norms skip steps with no gradient.
 
     Attributes:
         steps: each task's steps so far, up to the length of the memory.
@@ -38,25 +39,49 @@ class GradientHistory(NamedTuple):
         square = jnp.zeros((num_tasks, num_tasks), dtype)
         return cls._make([*vectors, jnp.ones(num_tasks, dtype), square, jnp.zeros((), jnp.int32)])
 
-    def observe(self, gramian: jax.Array) -> tuple["GradientHistory", jax.Array]:
-        """Takes in a step's Gram matrix. Also returns the factor that normalises each gradient."""
-        norms, largest = jnp.sqrt(diagonal(gramian)), _constants.LARGEST_NORM
+    def observe_norms(self, norms: jax.Array, memory: ArrayLike) -> "GradientHistory":
+        """Takes in the norms that are not zero. Each mean spans up to `memory` of them."""
+        largest = _constants.LARGEST_NORM
         # Only the second gradient can show that the first was a spike.
         first = (self.steps == 0) | (self.steps == 1) & (largest * norms < self.mean_norms)
         clipped = jnp.minimum(norms, largest * self.mean_norms)
-        steps = jnp.where(first, 1, jnp.minimum(self.steps + 1, _constants.NORM_MEMORY))
+        steps = jnp.where(first, 1, jnp.minimum(self.steps + 1, memory)).astype(norms.dtype)
         mean = self.mean_norms + (clipped - self.mean_norms) / steps
         peak = jnp.clip(jnp.minimum(mean, clipped), self.peak_norms, 2 * self.peak_norms)
         mean, peak = jnp.where(first, norms, mean), jnp.where(first, norms, peak)
         steps, mean, peak = optax.tree.where(norms > 0, (steps, mean, peak), self[:3])
-        scales = reciprocal(jnp.maximum(mean, norms / largest))
+        return self._replace(steps=steps, mean_norms=mean, peak_norms=peak)
 
+    def observe(
+        self, gramian: jax.Array, memory: ArrayLike, spacing: ArrayLike = 1
+    ) -> tuple["GradientHistory", jax.Array]:
+        """Takes in a Gram matrix that stands for `spacing` steps.
+
+        Also returns the factor that normalises each gradient.
+        """
+        norms = jnp.sqrt(diagonal(gramian))
+        new = self.observe_norms(norms, memory)
+        scales = reciprocal(jnp.maximum(new.mean_norms, norms / _constants.LARGEST_NORM))
+        rate = jnp.minimum(spacing / _constants.GRAM_MEMORY, 1 / _constants.FEWEST_NORMS)
+        average = self.gramian + rate.astype(norms.dtype) * (
+            rescale(gramian, scales) - self.gramian
+        )
+        return new._replace(gramian=average), scales
+
+    def attend(self, present: jax.Array) -> "GradientHistory":
+        """Counts a step, on which the tasks that are `present` had a gradient."""
         turn = optax.safe_increment(self.turn)
-        memory = jnp.minimum(turn, _constants.PRESENCE_MEMORY).astype(norms.dtype)
-        presence = self.presence + (((norms > 0) | (steps == 0)) - self.presence) / memory
-        unit = rescale(gramian, scales)
-        average = optax.incremental_update(unit, self.gramian, 1 / _constants.GRAM_MEMORY)
-        return GradientHistory(steps, mean, peak, presence, average, turn), scales
+        memory = jnp.minimum(turn, _constants.PRESENCE_MEMORY).astype(self.presence.dtype)
+        presence = self.presence + ((present | (self.steps == 0)) - self.presence) / memory
+        return self._replace(presence=presence, turn=turn)
+
+    def left(self) -> jax.Array:
+        """Each task's mean norm over its peak."""
+        return jnp.where(self.peak_norms > 0, jnp.minimum(self.mean_norms / self.peak_norms, 1), 1)
+
+    def rarity(self) -> jax.Array:
+        """The factor that gives a rare task the same mean square over a run as any other."""
+        return jax.lax.rsqrt(jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY))
 
     def correlations(self) -> jax.Array:
         """The running Gram matrix, with a unit diagonal. A task not yet seen is uncorrelated."""
@@ -67,12 +92,10 @@ class GradientHistory(NamedTuple):
         """Shifts weight from tasks whose gradients have fallen from their peak, and to rare tasks.
 
         A task that is all but solved would push as hard as any, and could pin the model to a
-        trivial solution of its own. A rare one would have no more say over a run than its share of
-        the steps. Dividing by the root of that share gives every task the same mean square.
+        trivial solution of its own.
         """
-        faded = weights * jnp.sqrt(jnp.minimum(self.mean_norms * reciprocal(self.peak_norms), 1))
-        faded *= abs(weights).sum() * reciprocal(abs(faded).sum())
-        return faded * jax.lax.rsqrt(jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY))
+        faded = weights * jnp.sqrt(self.left())
+        return faded * abs(weights).sum() * reciprocal(abs(faded).sum()) * self.rarity()
 
 
 def instant_scales(

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.quality.problems import datasets
+from benchmarks.quality.problems import chemistry, datasets
 from benchmarks.quality.problems.base import Problem, Sources
 from benchmarks.quality.problems.images import Cifar
 from benchmarks.quality.problems.language import Bytes
@@ -21,15 +19,14 @@ from benchmarks.quality.problems.supervised import (
     classes,
     squares,
 )
-from examples.data import census, sarcos
+from examples.data import census, periodic, sarcos
 from examples.data.dataset import Arrays
+from examples.data.pdes import EQUATIONS
 from examples.networks.lenet import LeNet
 from examples.networks.towers import Lookup, Net, Regularized
 from examples.networks.towers import relu_layers as relu
 from examples.networks.towers import tanh_layers as tanh
 from examples.networks.transformer import Transformer
-
-_COPIES = 12
 
 
 def _supervised(
@@ -53,8 +50,20 @@ def _supervised(
 def _pde(
     name: str, width: int, depth: int, batch: int, steps: int, rate: float, **options: Any
 ) -> Problem:
+    def load(sources: Sources) -> Physics:
+        if name in EQUATIONS:
+            return Physics(EQUATIONS[name], width, depth, batch)
+        return Physics(periodic.load(sources.folder("data") / "pde", name), width, depth, batch, 1)
+
+    return Problem(load, steps, (rate, rate), pde=True, **options)
+
+
+def _toxicity(name: str, **options: Any) -> Problem:
     return Problem(
-        lambda _: Physics(name, width, depth, batch), steps, (rate, rate), pde=True, **options
+        lambda s: chemistry.toxicity(s.folder("data") / "moleculenet" / f"{name}.csv.gz"),
+        600,
+        (1e-3, 1e-3),
+        **options,
     )
 
 
@@ -97,11 +106,6 @@ def _digits(sources: Sources) -> Sequence[Arrays]:
     return datasets.overlaid(sources.folder("data") / "mnist")
 
 
-def _copies_count_once(outputs: list[jax.Array], y: jax.Array) -> jax.Array:
-    losses = squares(outputs, y)
-    return jnp.append(losses[:_COPIES].mean(), losses[_COPIES:])
-
-
 def _variants(shape: tuple[int, int, int, int]) -> dict[str, Problem]:
     return {
         "bytes_lecun": _bytes(shape, 1000, (4.6e-3, 0.01), lecun=True),
@@ -121,15 +125,6 @@ SMALL = {
         64,
         2000,
         0.01,
-        long=True,
-    ),
-    "forty": _supervised(
-        lambda _: datasets.teacher(np.geomspace(0.05, 1, 40)),
-        Net(tanh(64, 32), [(40,)]),
-        squares,
-        128,
-        2000,
-        0.046,
         long=True,
     ),
     "small_batch": _supervised(
@@ -190,38 +185,28 @@ SMALL = {
     "heat": _pde("heat", 32, 3, 128, 2000, 0.022),
     "helmholtz": _pde("helmholtz", 48, 3, 128, 3000, 0.01),
     "wave": _pde("wave", 48, 3, 128, 3000, 0.01),
+    "tox21": _toxicity("tox21"),
+    "toxcast": _toxicity("toxcast", held_out=True),
+    "ethanol": Problem(
+        lambda s: chemistry.Ethanol(s.folder("data") / "ethanol"),
+        4000,
+        (0.01, 0.01),
+        two_terms=True,
+    ),
+    "qm9": Problem(
+        lambda s: chemistry.properties(s.folder("data") / "qm9.npz"),
+        3000,
+        (2.2e-3, 2.2e-3),
+        single_tasks=11,
+    ),
+    "allen_cahn_64": _pde("allen_cahn", 64, 4, 256, 2000, 0.01),
+    "kdv_64": _pde("kdv", 64, 4, 256, 2000, 0.01, held_out=True),
+    "allen_cahn_256": _pde("allen_cahn", 256, 4, 256, 1000, 4.6e-3),
+    "kdv_256": _pde("kdv", 256, 4, 256, 1000, 4.6e-3, held_out=True),
     "bytes_32": _bytes((32, 2, 32, 16), 1000, (0.01, 0.01)),
     "bytes_64": _bytes((64, 3, 32, 16), 1000, (4.6e-3, 0.01)),
-    "near_copies": _supervised(
-        lambda _: datasets.near_copies(_COPIES, 3),
-        Net(tanh(32, 16), [(_COPIES + 3,)]),
-        squares,
-        64,
-        3000,
-        0.022,
-        _copies_count_once,
-        held_out=True,
-    ),
-    "teacher": _supervised(
-        lambda _: datasets.teacher(np.full(4, 0.1)),
-        Net(tanh(64, 32), [(4,)]),
-        squares,
-        2048,
-        600,
-        0.1,
-        held_out=True,
-    ),
     "batchnorm": _supervised(
         _digits, Net(Regularized((64, 64)), [(10,)] * 2), classes, 128, 1500, 0.022, held_out=True
-    ),
-    "garments_vs_rest": _supervised(
-        lambda s: datasets.one_against_rest(s.folder("fashion")),
-        Net(relu(64, 64), [(10,)]),
-        binary,
-        32,
-        6000,
-        0.01,
-        held_out=True,
     ),
     "mixed_digits": _supervised(
         lambda s: datasets.top_half(s.folder("data") / "mnist"),
@@ -232,7 +217,6 @@ SMALL = {
         0.01,
         held_out=True,
     ),
-    "allen_cahn": _pde("allen_cahn", 32, 3, 64, 2000, 0.022, held_out=True),
     "kovasznay": _pde("kovasznay", 32, 3, 128, 3000, 0.022, held_out=True),
     "embedding": _embedding(65_536, 16, 256, 1000),
     **_variants((64, 3, 32, 16)),

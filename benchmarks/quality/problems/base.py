@@ -78,6 +78,8 @@ class Problem:
       decay: whether any method may follow a decaying schedule.
       weight_decay: of the rivals.
       long: it is cheap enough to run ten times as long.
+      single_tasks: its tasks, if the weightings are judged against a network for each.
+      two_terms: they are also judged against the best fixed ratio of its two losses.
     """
 
     load: Callable[[Sources], Setup]
@@ -88,3 +90,5 @@ class Problem:
     decay: bool = True
     weight_decay: float = 0.0
     long: bool = False
+    single_tasks: int = 0
+    two_terms: bool = False

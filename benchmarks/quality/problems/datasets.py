@@ -80,17 +80,6 @@ def conflicting() -> tuple[Arrays, ...]:
     return tuple(map(convert, teacher(np.zeros(3))))
 
 
-def near_copies(copies: int, others: int) -> tuple[Arrays, ...]:
-    """One target `copies` times over, each with a little noise of its own, then other targets."""
-    rng, columns = np.random.default_rng(0), [0] * copies + list(range(1, others + 1))
-
-    def convert(split: Arrays) -> Arrays:
-        noise = rng.standard_normal((len(split), len(columns)), np.float32)
-        return Arrays(split.inputs, split.targets[:, columns] + 0.05 * noise)
-
-    return tuple(map(convert, teacher(np.zeros(others + 1))))
-
-
 def clicks(rows: int, size: int) -> tuple[Arrays, Arrays]:
     """Four ids with Zipf frequencies, and three binary labels from the ids' hidden factors."""
     rng = np.random.default_rng(0)

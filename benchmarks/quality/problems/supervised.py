@@ -70,8 +70,12 @@ class Supervised(Setup):
         mode = {"mutable": "batch_stats", "rngs": {"dropout": key}} if train else {"mutable": []}
         return self.model.apply({"params": params, **variables}, x, method="encode", **mode)
 
+    def outputs(self, params: Any, z: Any, batch: Any) -> Any:
+        """What `losses_fn` and `scores_fn` are given."""
+        return self.model.apply({"params": params}, z, method="heads")
+
     def losses(self, params: Any, z: Any, batch: Any) -> jax.Array:
-        return self.losses_fn(self.model.apply({"params": params}, z, method="heads"), batch[1])
+        return self.losses_fn(self.outputs(params, z, batch), batch[1])
 
     def scores(self, params: Any, z: Any, batch: Any) -> jax.Array:
-        return self.scores_fn(self.model.apply({"params": params}, z, method="heads"), batch[1])
+        return self.scores_fn(self.outputs(params, z, batch), batch[1])
