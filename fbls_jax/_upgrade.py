@@ -67,6 +67,9 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
         entries = _weighting_from_1(fresh, entries, where)
     if isinstance(fresh, ScaleByLatentLinesearchState) and _lacks(entries, fresh, "steps"):
         entries = _search_from_1(fresh, entries, where)
+    if isinstance(fresh, ScaleByMatrixAdamState):  # Version 2 kept none in a large network.
+        sides = _entries(entries.get("sides") or {}, f"{where}/sides")
+        entries["sides"] = fresh.sides | sides
     if extra := [k for k, v in entries.items() if k not in names and jax.tree.leaves(v)]:
         raise _mismatch(where, f"has the entries {extra}, which this optimiser has no place for")
     filled = (

@@ -93,6 +93,13 @@ def test_state_saved_from_an_nnx_optimizer_loads_alike(checkpoints, name):
     write_checkpoints.nnx_optimizer(tx, saved["params"], state)
 
 
+def test_large_network_keeps_its_moments_and_gains_eigenbases(checkpoints):
+    saved = read(checkpoints, "large", "msgpack")
+    direction = fb.upgrade_state(saved, fb.fbls(2), write_checkpoints.LARGE).optimizer[1]
+    assert (direction.mu["small"] == 1).all()
+    assert (direction.sides["1"]["rows"].basis == jax.numpy.eye(4)).all()
+
+
 def test_another_optimizers_checkpoint_is_refused(checkpoints):
     saved = read(checkpoints, "fbls", "msgpack")
     with pytest.raises(ValueError, match=r"saved/\S+ is not an array of shape \(3,"):

@@ -75,10 +75,22 @@ def test_matrix_shape(shape, expected):
 
 
 def test_large_networks_state_is_about_adams():
-    params = [jax.ShapeDtypeStruct((128, 128), "f")] * 64
+    params = [jax.ShapeDtypeStruct((512, 128), "f")] * 16
     states = (jax.eval_shape(tx.init, params) for tx in (fb.fbls(4), optax.adam(1)))
     sizes = [sum(x.size for x in jax.tree.leaves(state)) for state in states]
     assert sizes[0] < 1.01 * sizes[1]
+
+
+@pytest.mark.parametrize("extra", [(2**18,), (512, 512)])
+def test_small_matrix_is_rotated_whatever_stands_beside_it(extra):
+    grads, tx = RNG.normal(size=(5, 8, 8)).astype("f"), fb.scale_by_matrix_adam(pretrained=False)
+
+    def step(state, g):
+        update, state = tx.update([g, jnp.zeros(extra)], state)
+        return state, update[0]
+
+    beside = jax.lax.scan(step, tx.init([grads[0], jnp.zeros(extra)]), grads)[1]
+    np.testing.assert_allclose(beside, directions(tx, grads), atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import flax.serialization
 import jax
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 
@@ -13,6 +14,7 @@ import fbls_jax as fb
 from tests import problem
 
 STEPS = 200
+LARGE = {"small": np.eye(4, dtype="f"), "long": np.ones(2**18, "f")}
 OPTIMIZERS = {
     "fbls": lambda: fb.fbls(2, optax.cosine_decay_schedule(1.0, 2 * STEPS), weight_decay=1e-3),
     "fbls_sgd": lambda: fb.fbls_sgd(2, 0.25),
@@ -36,6 +38,8 @@ def nnx_optimizer(tx, params, state):
 if __name__ == "__main__":
     assert not hasattr(fb, "balance_tasks")
     folder = Path(sys.argv[1])
+    large = fb.fbls(2).init(LARGE)
+    (folder / "large.msgpack").write_bytes(flax.serialization.to_bytes(optax.tree.ones_like(large)))
     for name, make in OPTIMIZERS.items():
         params, state, _ = problem.train(make(), problem.make_params(), problem.make_batches(STEPS))
         saved = {"params": params, "state": state}

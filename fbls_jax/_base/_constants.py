@@ -46,8 +46,8 @@ MEMORY_SHARE = 0.1
 NOISE_FLOOR = 1e-5
 """Of the shared gradient's typical entry. Float32 rounding is 100 times smaller still."""
 SMALL_NETWORK = 2**18
-"""In parameters. Eigenbases can triple the state, and add little to a larger network. Up to here,
-weights that start small also do better at the rate of a usual start."""
+"""In parameters. Up to here a matrix is rotated even if only one side is short, and weights that
+start small do better at the rate of a usual start."""
 LARGEST_ROTATED_SIDE = 256
 """A side's factorisation costs its cube, so a longer one is left as it is."""
 NEWTON_SCHULZ = (

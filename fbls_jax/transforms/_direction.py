@@ -29,7 +29,7 @@ class ScaleByMatrixAdamState(NamedTuple):
         nu: the mean squared gradient, likewise.
         floor: the square of a shared gradient so small that it is only rounding.
         trained: whether the weights were trained already at `init`.
-        sides: the eigenbases of a small network's matrices, by the position of the leaf.
+        sides: the eigenbases of the small matrices, by the position of the leaf.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -84,14 +84,15 @@ def scale_by_matrix_adam(
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with Nesterov momentum, preconditioned across the rows and columns of shared matrices.
 
-    On a small network Adam runs in the eigenbases of each matrix's gradient covariances, which the
-    searching steps refresh. Then, where the batch is large enough to pay for it, the step keeps its
-    singular vectors and gets equal singular values. A small network with no encoder gets a longer
+    For a small matrix Adam runs in the eigenbases of its gradient covariances, which the searching
+    steps refresh. Then, where the batch is large enough to pay for it, the step keeps its singular
+    vectors and gets equal singular values. A network of such matrices with no encoder gets a longer
     momentum in place of that. Heads and vectors get Adam's step as it is. The extra argument
     `jacobian` tells which arrays are shared, and how large the batch is.
 
     Args:
-        eigenbasis: by default, true up to 2¹⁸ parameters.
+        eigenbasis: whether to rotate each side of up to 256. By default, a network of over 2¹⁸
+            parameters rotates only the matrices in which both sides are that short.
         pretrained: trained weights are not orthogonalised, which would move them far in directions
             that the batch says little about. By default `init` judges by their singular values, and
             the orthogonal step is computed either way; `True` saves that work.
@@ -107,9 +108,9 @@ def scale_by_matrix_adam(
 
     def init_fn(params: optax.Params) -> ScaleByMatrixAdamState:
         params = jax.tree.map(widen, params)
-        small = is_small_network(params)
-        leaves = jax.tree.leaves(params) if (small if eigenbasis is None else eigenbasis) else []
-        sides = {str(i): sides for i, x in enumerate(leaves) if (sides := init_sides(x))}
+        fewest = 1 if eigenbasis or is_small_network(params) else 2
+        leaves = [] if eigenbasis is False else jax.tree.leaves(params)
+        sides = {str(i): s for i, x in enumerate(leaves) if len(s := init_sides(x)) >= fewest}
         count, mu, _ = optax.scale_by_adam().init(params)
         nu = jax.tree.map(lambda x: jnp.zeros_like(x.real), params)
         trained = looks_trained(params) if pretrained is None else jnp.array(pretrained)
@@ -127,7 +128,7 @@ def scale_by_matrix_adam(
         grads, structure = jax.tree.flatten(jax.tree.map(widen, updates))
         mu, nu, sides = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), dict(state.sides)
         shared = _shared(updates, jacobian)
-        precise = sides and jacobian is not None and jacobian.latent is None
+        precise = jacobian is not None and jacobian.latent is None and _mostly_rotated(grads, sides)
         longest = _constants.PRECISE_MOMENT_MEMORY if precise else _constants.FIRST_MOMENT_MEMORY
         age = state.count.astype(jnp.float32)
         fast = once(1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, longest))
@@ -161,6 +162,12 @@ def scale_by_matrix_adam(
         )
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _mostly_rotated(leaves: list[jax.Array], sides: dict[str, Sides]) -> bool:
+    """Whether most of the matrices' entries have an eigenbasis."""
+    sizes = {str(i): x.size for i, x in enumerate(leaves) if min(matrix_shape(x.shape)[1:]) > 1}
+    return 2 * sum(sizes[i] for i in sides) > sum(sizes.values())
 
 
 def _shared(updates: optax.Updates, jacobian: Jacobian | None) -> list[bool]:
