@@ -1,4 +1,4 @@
-"""The four examples that have their own loops, at a tiny size, and what they share."""
+"""The examples that have their own loops, at a tiny size, and what they share."""
 
 import argparse
 import functools

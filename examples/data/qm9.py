@@ -52,7 +52,7 @@ class Molecules(NamedTuple):
     spreads: np.ndarray
 
 
-def load(path: Path | None, train: int, held_back: int, most_atoms: int) -> Molecules:
+def load(path: Path | None, train: int, held_back: int, most_atoms: int = 29) -> Molecules:
     """Draws the splits from the molecules of up to `most_atoms`, in a file or else in qm9pack."""
     z, pos, y = _read_npz(path) if path else _read_package()
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~z[:, most_atoms:].any(1)))

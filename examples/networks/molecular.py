@@ -16,19 +16,20 @@ def _elements(atoms: jax.Array) -> jax.Array:
     return (atoms[..., :1] == np.array(list(ELEMENTS.values()))).astype(jnp.float32)
 
 
-def _bumps(atoms: jax.Array) -> jax.Array:
-    """Each pair's distance, spread over 16 Gaussians. Zero for an atom with itself or padding."""
+def _pairs(atoms: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether two atoms are real and distinct, and their distance: `(molecules, i, j, 1)`."""
     real, places = atoms[..., 0] > 0, atoms[..., 1:]
     distances = jnp.linalg.norm(places[:, :, None] - places[:, None], axis=-1, keepdims=True)
     pairs = real[:, :, None] & real[:, None] & ~np.eye(real.shape[1], dtype=bool)
-    return pairs[..., None] * jnp.exp(-(((distances - _BUMPS) / (_BUMPS[1] - _BUMPS[0])) ** 2))
+    return pairs[..., None], distances
 
 
 @jax.jit
 def describe(atoms: jax.Array) -> jax.Array:
     """Each atom's element, and its distances to the neighbours of each element: 85 numbers."""
-    elements = _elements(atoms)
-    around = jnp.einsum("mijb,mje->mieb", _bumps(atoms), elements)
+    elements, (pairs, distances) = _elements(atoms), _pairs(atoms)
+    bumps = pairs * jnp.exp(-(((distances - _BUMPS) / (_BUMPS[1] - _BUMPS[0])) ** 2))
+    around = jnp.einsum("mijb,mje->mieb", bumps, elements)
     return jnp.concatenate([elements, around.reshape(*atoms.shape[:2], -1)], axis=-1)
 
 
@@ -52,6 +53,46 @@ class AtomSum(nn.Module):
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         return self.heads(self.encode(x))
+
+
+class MessagePassing(nn.Module):
+    """Three rounds of messages between all pairs of atoms, and a readout by attention.
+
+    The usual network of the multi-task benchmark, less its bond types and chemical features, which
+    the data lack.
+
+    Reference: Gilmer et al., Neural Message Passing for Quantum Chemistry, 2017.
+    """
+
+    num_tasks: int
+    width: int = 64
+
+    def setup(self) -> None:
+        self.embed, self.root, self.message, self.last = (nn.Dense(self.width) for _ in range(4))
+        self.edges, self.outputs = nn.Dense(128), nn.Dense(self.num_tasks)
+        self.update, self.query = nn.GRUCell(self.width), nn.LSTMCell(self.width)
+
+    def encode(self, atoms: jax.Array) -> jax.Array:
+        h, (pairs, distances) = nn.relu(self.embed(_elements(atoms))), _pairs(atoms)
+        edges = jnp.concatenate([nn.relu(self.edges(distances)), jnp.ones_like(distances)], -1)
+        edges *= pairs / jnp.maximum(pairs.sum(2, keepdims=True), 1)
+        for _ in range(3):
+            # A pair's matrix is linear in its edge features, so the mean over pairs can come first.
+            heard = jnp.einsum("mijk,mjd->mikd", edges, h).reshape(*h.shape[:2], -1)
+            h, _ = self.update(h, nn.relu(self.root(h) + self.message(heard)))
+        zeros = jnp.zeros_like(h[:, 0])
+        carry, read = (zeros, zeros), jnp.hstack([zeros, zeros])
+        for _ in range(3):
+            carry, query = self.query(carry, read)
+            attention = jax.nn.softmax(jnp.einsum("mid,md->mi", h, query), where=atoms[..., 0] > 0)
+            read = jnp.hstack([query, jnp.einsum("mi,mid->md", attention, h)])
+        return nn.relu(self.last(read))
+
+    def heads(self, z: jax.Array) -> list[jax.Array]:
+        return [self.outputs(z)]
+
+    def __call__(self, atoms: jax.Array) -> list[jax.Array]:
+        return self.heads(self.encode(atoms))
 
 
 class Potential(nn.Module):

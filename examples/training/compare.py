@@ -61,6 +61,7 @@ def run(
     adam: Adam,
     choices: Mapping[str, Sequence[Any]] | None = None,
     score_often: bool = True,
+    also: Sequence[str] = (),
 ) -> tuple[Any, dict[str, pd.DataFrame]]:
     """Trains with `fbls` and, if the flags ask, with tuned Adam, and prints the test scores.
 
@@ -70,17 +71,19 @@ def run(
       adam: where the tuning starts. It minimises the first of the final validation scores.
       choices: the values to try for Adam's fields other than the rate.
       score_often: as for `Monitor`.
+      also: labels of further runs without Adam, which `train` tells apart by `monitor.label`.
 
     Returns:
       What `train` returned for `fbls`, and the history of each optimiser.
     """
-    free = "output", "compare", "adam_rate", "full"
-    runs.claim(args.output, {k: _describe(v) for k, v in vars(args).items() if k not in free})
+    free = "output", "compare", "adam_rate"
+    settings = {k: _describe(v) for k, v in vars(args).items() if k not in free}
+    runs.claim(args.output, settings | {"full": args.full or None})
     print(f"Results go to {args.output}", flush=True)
     tried: dict[Adam, float] = {}
 
-    def finish(adam: Adam | None) -> tuple[Any, dict[str, Any]]:
-        monitor = Monitor(str(adam or "fbls"), args.steps, score_often=score_often)
+    def finish(adam: Adam | None, label: str = "fbls") -> tuple[Any, dict[str, Any]]:
+        monitor = Monitor(str(adam or label), args.steps, score_often=score_often)
         path = args.output / f"{monitor.label.replace(', ', '-').replace(' ', '_')}.json"
         if adam and path.exists():
             return None, json.loads(path.read_text())
@@ -97,6 +100,7 @@ def run(
 
     records = {}
     trained, records["fbls"] = finish(None)
+    records |= {label: finish(None, label)[1] for label in also}
     if args.compare or args.adam_rate:
         start = adam._replace(rate=args.adam_rate or adam.rate)
         best = tune(loss, start, choices or {}, rate=not args.adam_rate)

@@ -42,7 +42,7 @@ class Monitor:
         """Call after each step. `score(*args, split)` gives named figures, the main one first."""
         done, last = self._done, self._done == self.steps
         self._losses.append(losses)
-        if self.label == "fbls" and done % _CHECK_EVERY == 0:
+        if not self.label.startswith("Adam") and done % _CHECK_EVERY == 0:
             check_progress(fb.diagnostics(opt_state), done)
         if done % max(self.steps // _POINTS, 1) and not last:
             return
