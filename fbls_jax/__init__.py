@@ -9,6 +9,7 @@ from fbls_jax._make_step import TrainStep, make_step
 from fbls_jax._upgrade import upgrade_state
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.jacobian._linearize import linearize, linearize_losses
+from fbls_jax.jacobian._marks import shared
 from fbls_jax.jacobian._microbatch import microbatched
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import (
@@ -55,6 +56,7 @@ __all__ = [
     "scale_by_latent_linesearch",
     "scale_by_matrix_adam",
     "scale_by_multipliers",
+    "shared",
     "skip_nonfinite",
     "upgrade_state",
     "warmup_schedule",

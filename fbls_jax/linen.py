@@ -8,11 +8,14 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 
-from fbls_jax._make_step import HasAux, TrainStep, find_cycle, linearize_batch
+from fbls_jax import _make_step
+from fbls_jax._base._trees import squared_norm
+from fbls_jax._make_step import HasAux, Model, TrainStep, find_cycle
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.jacobian._restrict import restrict
 
 _State = TypeVar("_State", bound=TrainState)
+_STATS = "batch_stats"
 
 
 def apply_jacobian(
@@ -21,6 +24,7 @@ def apply_jacobian(
     *,
     task_mask: Any = None,
     search: bool | None = None,
+    extra_args: Mapping[str, Any] | None = None,
     **fields: Any,
 ) -> _State:
     """The counterpart of `state.apply_gradients`, for a Jacobian.
@@ -30,6 +34,7 @@ def apply_jacobian(
         jacobian: from `fb.linearize` at `state.params`.
         task_mask: false for each task to leave out of this step.
         search: as for `multitask`.
+        extra_args: further arguments of the optimiser's `update`, such as `value`.
         **fields: other fields to replace, such as `batch_stats`.
 
     Returns:
@@ -42,10 +47,10 @@ def apply_jacobian(
         _, pullback = jax.vjp(lambda p: jacobian.evaluate(p, *jacobian.encode(p)), params)
         overwritten = pullback(ones)[0][OVERWRITE_WITH_GRADIENT]
         jacobian, params = restrict(jacobian, "params"), params["params"]
-    updates, opt_state = optax.with_extra_args_support(state.tx).update(
-        jacobian, state.opt_state, params, jacobian=jacobian, task_mask=task_mask, search=search
+    extra = {"task_mask": task_mask, "search": search, **(extra_args or {})}
+    params, opt_state = _make_step.apply_jacobian(
+        state.tx, jacobian, state.opt_state, params, **extra
     )
-    params = optax.apply_updates(params, updates)
     if fp8:
         params = {"params": params, OVERWRITE_WITH_GRADIENT: overwritten}
     return state.replace(step=state.step + 1, params=params, opt_state=opt_state, **fields)
@@ -53,25 +58,47 @@ def apply_jacobian(
 
 def make_step(
     encoder_fn: Callable[..., Any] | None,
-    heads_fn: Callable[..., Any],
+    heads_fn: Callable[..., Any] | None = None,
     *,
     has_aux: HasAux = False,
     task_mask_fn: Callable[..., Any] | None = None,
     donate: bool = True,
     **jit_options: Any,
 ) -> TrainStep:
-    """`fb.make_step` for a `TrainState`, whose `params` the functions are given.
+    """`fb.make_step` for a `TrainState`, whose `params` the one or two functions are given.
+
+    If the state has a field `batch_stats`, pass it in the batch. Where `aux` is a dict with that
+    key, as `apply(..., mutable="batch_stats")` gives, the step writes it back to the state, unless
+    it is not finite.
 
     Returns:
         `step(state, *batch) -> (state, losses)`, and then `aux` with `has_aux`.
     """
+    model = Model.of([fn for fn in (encoder_fn, heads_fn) if fn is not None], has_aux, task_mask_fn)
 
-    def step(state: TrainState, *batch: Any, search: bool | None) -> tuple[Any, ...]:
-        losses, jac, *aux = linearize_batch(
-            encoder_fn, heads_fn, state.params, batch, has_aux=has_aux
-        )
-        mask = task_mask_fn(*batch) if task_mask_fn else None
-        return apply_jacobian(state, jac, task_mask=mask, search=search), losses, *aux
+    def step(search: Any, state: Any, /, *batch: Any, **keywords: Any) -> tuple[Any, ...]:
+        jac, extra, outputs = model.linearize(state.params, batch, keywords)
+        fields = _new_statistics(state, outputs[-1] if has_aux else None)
+        return apply_jacobian(state, jac, search=search, extra_args=extra, **fields), *outputs
 
     options = {"donate_argnums": (0,) if donate else (), **jit_options}
-    return TrainStep(step, lambda args: find_cycle(args[0].opt_state), **options)
+    return _Step(step, lambda args: find_cycle(args[0].opt_state), **options)
+
+
+def _new_statistics(state: Any, aux: Any) -> dict[str, Any]:
+    if not (hasattr(state, _STATS) and isinstance(aux, Mapping) and _STATS in aux):
+        return {}
+    finite = jax.numpy.isfinite(squared_norm(aux[_STATS]))
+    return {_STATS: optax.tree.where(finite, aux[_STATS], getattr(state, _STATS))}
+
+
+class _Step(TrainStep):
+    def __call__(self, state: Any, /, *batch: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        if hasattr(state, _STATS):  # The batch holds these too, so the state may not donate them.
+            state = state.replace(**{_STATS: _copied(getattr(state, _STATS))})
+        return super().__call__(state, *batch, **keywords)
+
+
+@jax.jit
+def _copied(tree: Any) -> Any:
+    return jax.tree.map(jax.numpy.copy, tree)

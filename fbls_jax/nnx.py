@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from fbls_jax._base._programs import constants
-from fbls_jax._make_step import TrainStep, find_cycle, linearize_batch
+from fbls_jax._make_step import Model, TrainStep, find_cycle
 from fbls_jax.jacobian import _linearize
 from fbls_jax.jacobian._jacobian import Jacobian
 
@@ -125,9 +125,9 @@ def _is_variable(x: Any) -> bool:
 
 def make_step(
     encoder_fn: Callable[..., Any] | None,
-    heads_fn: Callable[..., Any],
-    model: nnx.Module,
-    optimizer: nnx.Optimizer,
+    heads_fn: Any = None,
+    model: Any = None,
+    optimizer: Any = None,
     *,
     has_aux: bool = False,
     task_mask_fn: Callable[..., Any] | None = None,
@@ -135,30 +135,32 @@ def make_step(
 ) -> Callable[..., Any]:
     """`fb.make_step` for a module, which the functions are given, and its `nnx.Optimizer`.
 
-    The step reads and writes their variables in place, and keeps the variables' shardings. Their
-    other attributes, such as the flags that `model.eval()` sets, are fixed when the step is made.
+    Call it as `make_step(loss_fn, model, optimizer)`, or with `encoder_fn` and `heads_fn` in place
+    of `loss_fn`. The step reads and writes the variables in place, and keeps their shardings. Other
+    attributes, such as the flags that `model.eval()` sets, are fixed when the step is made.
 
     Returns:
         `step(*batch) -> losses`, or `(losses, aux)` with `has_aux`.
     """
+    *fns, model, optimizer = (x for x in (encoder_fn, heads_fn, model, optimizer) if x is not None)
+    functions = Model.of(fns, has_aux, task_mask_fn)
     graph, state = nnx.split((model, optimizer))
     nodes, structure = jax.tree.flatten(state, is_leaf=_is_variable)
     variables = [node for node in nodes if isinstance(node, nnx.Variable)]
     cycle = find_cycle(optimizer.opt_state)
     place = next((i for i, variable in enumerate(variables) if variable is cycle), None)
 
-    def pure(values: list[Any], *batch: Any, search: bool | None) -> tuple[list[Any], Any]:
+    def pure(search: Any, values: list[Any], /, *batch: Any, **keywords: Any) -> Any:
         fresh = iter(values)
         own = [x.replace(next(fresh)) if isinstance(x, nnx.Variable) else x for x in nodes]
         copies = module, opt = nnx.merge(graph, jax.tree.unflatten(structure, own), copy=True)
-        options: Any = {"using": (linearize, linearize_losses), "wrt": opt.wrt, "has_aux": has_aux}
-        losses, jacobian, *aux = linearize_batch(encoder_fn, heads_fn, module, batch, **options)
+        using = linearize, linearize_losses
+        jacobian, extra, outputs = functions.linearize(module, batch, keywords, using, wrt=opt.wrt)
         _refuse_closure(jacobian, _functional(model, opt.wrt)[0])
-        mask = task_mask_fn(*batch) if task_mask_fn else None
-        update(opt, module, jacobian, task_mask=mask, search=search)
+        update(opt, module, jacobian, search=search, **extra)
         stepped = jax.tree.leaves(nnx.state(copies), is_leaf=_is_variable)
         values = [x.get_raw_value() for x in stepped if isinstance(x, nnx.Variable)]
-        return values, (losses, *aux) if aux else losses
+        return values, outputs if has_aux else outputs[0]
 
     compiled = TrainStep(
         pure,
@@ -166,8 +168,9 @@ def make_step(
         donate_argnums=(0,) if donate else (),
     )
 
-    def step(*batch: Any) -> Any:
-        values, outputs = compiled([variable.get_raw_value() for variable in variables], *batch)
+    def step(*batch: Any, **keywords: Any) -> Any:
+        values = [variable.get_raw_value() for variable in variables]
+        values, outputs = compiled(values, *batch, **keywords)
         for variable, value in zip(variables, values, strict=True):
             variable.set_raw_value(value)
         return outputs

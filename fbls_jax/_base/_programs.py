@@ -7,36 +7,37 @@ from typing import Any
 import jax
 
 
-def _equations(program: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+def equations(program: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    """Each equation at any depth, and how often it runs."""
     for eqn in getattr(getattr(program, "jaxpr", program), "eqns", ()):
         yield eqn, repeats
         for inner in jax.tree.leaves(list(eqn.params.values())):
-            yield from _equations(inner, repeats * eqn.params.get("length", 1))
+            yield from equations(inner, repeats * eqn.params.get("length", 1))
 
 
 def constants(fn: Callable[..., Any], *args: Any) -> list[Any]:
     """The arrays that `fn` closes over."""
     program = jax.make_jaxpr(fn)(*args)
-    inner = jax.tree.leaves([list(eqn.params.values()) for eqn, _ in _equations(program)])
+    inner = jax.tree.leaves([list(eqn.params.values()) for eqn, _ in equations(program)])
     return [x for closed in (program, *inner) for x in getattr(closed, "consts", ())]
 
 
 def has_reverse_only_rule(fn: Callable[..., Any], *args: Any) -> bool:
     """Whether `fn` holds a `custom_vjp`, which forward mode cannot differentiate."""
-    equations = _equations(jax.make_jaxpr(fn)(*args))
-    return any(eqn.primitive.name.startswith("custom_vjp") for eqn, _ in equations)
+    found = equations(jax.make_jaxpr(fn)(*args))
+    return any(eqn.primitive.name.startswith("custom_vjp") for eqn, _ in found)
 
 
 def entries(fn: Callable[..., Any], *args: Any) -> int:
     """The entries of all the arrays that `fn` computes."""
-    equations = _equations(jax.make_jaxpr(fn)(*args))
-    return sum(n * getattr(var.aval, "size", 0) for eqn, n in equations for var in eqn.outvars)
+    found = equations(jax.make_jaxpr(fn)(*args))
+    return sum(n * getattr(var.aval, "size", 0) for eqn, n in found for var in eqn.outvars)
 
 
 def multiplications(fn: Callable[..., Any], *args: Any) -> int:
     """The multiplications in the matrix products and convolutions of `fn`."""
     count = 0
-    for eqn, repeats in _equations(jax.make_jaxpr(fn)(*args)):
+    for eqn, repeats in equations(jax.make_jaxpr(fn)(*args)):
         if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
             shape, axes = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
             summed = axes[0][1] if eqn.primitive.name == "dot_general" else axes.rhs_spec[1:]

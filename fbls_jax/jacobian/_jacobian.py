@@ -13,6 +13,7 @@ import optax
 
 from fbls_jax._base._checks import check_choice
 from fbls_jax._base._programs import has_reverse_only_rule
+from fbls_jax._base._tasks import task_names
 from fbls_jax._base._trees import squared_norm, total
 from fbls_jax.jacobian import _gramian, _rows
 from fbls_jax.jacobian._blocks import Owned, Stack, scaled
@@ -27,7 +28,7 @@ _MISUSE = (
     "optax.masked or freezing, pass fbls(multipliers=...) or fbls(optimizer=...). For "
     "optax.MultiSteps use fb.microbatched. fbls already skips steps that are not finite, as "
     "optax.apply_if_finite would. In your own chain, put all these after fb.min_norm. Create the "
-    "Jacobian inside the jitted step."
+    "Jacobian inside the jitted step. For an nnx.Optimizer, call fb.nnx.update."
 )
 
 
@@ -80,8 +81,11 @@ class Jacobian:
     def check_num_tasks(self, num_tasks: int) -> None:
         """Requires that an optimiser was built for this many losses."""
         if num_tasks != self.num_tasks:
+            names = task_names(self.losses)
             raise ValueError(
-                f"num_tasks={num_tasks}, but the Jacobian has {self.num_tasks} losses: build the "
+                f"num_tasks={num_tasks}, but the Jacobian has {self.num_tasks} losses"
+                f"{f', {names}' if names else ''}. If one is a total or a figure to log, return it "
+                f"as an auxiliary output, with has_aux. If all are to be minimised, build the "
                 f"optimiser with num_tasks={self.num_tasks}."
             )
 
@@ -241,6 +245,10 @@ class Jacobian:
     def __repr__(self) -> str:
         # Errors from `jax.tree.map` and `jax.jit` quote this.
         return f"<Jacobian of {self.num_tasks} tasks. {_MISUSE}>"
+
+    def __contains__(self, key: Any) -> bool:
+        # `TrainState.apply_gradients` looks for its FP8 collection before it calls the optimiser.
+        return False
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(f"`updates` is a Jacobian where an array was expected. {_MISUSE}")

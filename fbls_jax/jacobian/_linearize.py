@@ -1,5 +1,6 @@
 """From a user's encoder and heads to the losses and their Jacobian."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from fbls_jax._base._trees import widen
 from fbls_jax.jacobian._backward import task_rows
 from fbls_jax.jacobian._gramian import prepared
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
+from fbls_jax.jacobian._marks import halves
 from fbls_jax.jacobian._reads import dependent_entries
 from fbls_jax.jacobian._rows import Rows
 from fbls_jax.jacobian._weighted import pull_weights
@@ -61,7 +63,7 @@ def linearize(
         with_aux("encoder_fn", encoder_fn, has_aux in (True, "encoder")),
         with_aux("heads_fn", heads_fn, has_aux in (True, "heads")),
         "heads_fn",
-        params,
+        _as_arrays(params),
         axis_name,
     )
     if not jacobian.latent:
@@ -81,7 +83,7 @@ def linearize_losses(
     has_aux: bool = False,
     axis_name: Hashable | None = None,
 ) -> tuple[Any, ...]:
-    """`linearize` for losses with no encoder and heads. Every parameter is shared.
+    """`linearize` for one function, cut where it calls `shared`. With no mark, all of it is shared.
 
     Args:
         losses_fn: `losses_fn(params) -> losses`, or `(losses, aux)` with `has_aux`.
@@ -93,9 +95,11 @@ def linearize_losses(
         `(losses, jacobian)`, or `(losses, jacobian, aux)`.
     """
     check_choice("has_aux", has_aux, (False, True))
-    heads = with_aux("losses_fn", lambda p, z: losses_fn(p), has_aux)
-    jacobian, aux = _linearize(lambda p: (None, None), heads, "losses_fn", params, axis_name)
-    return (jacobian.losses, jacobian, aux[1]) if has_aux else (jacobian.losses, jacobian)
+    params, whole = _as_arrays(params), jax.jit(with_aux("losses_fn", losses_fn, has_aux))
+    unsplit = (lambda p: (None, None)), (lambda p, z: whole(p)), (lambda _, aux: aux)
+    encoder_fn, heads_fn, join = halves(whole, _local(params, axis_name)) or unsplit
+    jacobian, aux = _linearize(encoder_fn, heads_fn, "losses_fn", params, axis_name)
+    return (jacobian.losses, jacobian, join(*aux)) if has_aux else (jacobian.losses, jacobian)
 
 
 def with_aux(name: str, fn: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Any, Any]]:
@@ -117,6 +121,21 @@ def _inexact(x: Any) -> bool:
     return not isinstance(x, Constant) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
+def _as_arrays(params: Any) -> Any:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not (hasattr(leaf, "dtype") or isinstance(leaf, float)) or not _inexact(leaf):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is {getattr(leaf, 'dtype', repr(leaf))}, "
+                "which has no gradient. Keep only float arrays in params; close over the rest."
+            )
+    return jax.tree.map(jnp.asarray, params)
+
+
+def _local(tree: Any, axis_name: Hashable | None) -> Any:
+    """Gradients stay per device until they are summed by hand, whatever `check_vma` says."""
+    return tree if axis_name is None else jax.lax.pcast(tree, axis_name, to="varying")
+
+
 def _linearize(
     encoder_fn: Callable[..., tuple[Any, Any]],
     heads_fn: Callable[..., tuple[Any, Any]],
@@ -124,17 +143,7 @@ def _linearize(
     params: chex.ArrayTree,
     axis_name: Hashable | None,
 ) -> tuple[Jacobian, tuple[Any, Any]]:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        if not (hasattr(leaf, "dtype") or isinstance(leaf, float)) or not _inexact(leaf):
-            raise TypeError(
-                f"params{jax.tree_util.keystr(path)} is {getattr(leaf, 'dtype', repr(leaf))}, "
-                "which has no gradient. Keep only float arrays in params; close over the rest."
-            )
-    params = jax.tree.map(jnp.asarray, params)
-
-    def local(tree: Any) -> Any:
-        # Gradients stay per device until they are summed by hand, whatever `check_vma` says.
-        return tree if axis_name is None else jax.lax.pcast(tree, axis_name, to="varying")
+    local = functools.partial(_local, axis_name=axis_name)
 
     def total(tree: Any) -> Any:
         return tree if axis_name is None else jax.lax.psum(tree, axis_name)

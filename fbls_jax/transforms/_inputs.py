@@ -151,8 +151,9 @@ def _check_stacked(stacked: chex.ArrayTree, params: optax.Params | None, num_tas
         if jnp.shape(leaf) != (num_tasks, *shape):
             raise ValueError(
                 f"updates{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}, but "
-                f"num_tasks={num_tasks} calls for {(num_tasks, *shape)}. Pass the Jacobian from "
-                "fb.linearize, or gradients stacked on a leading task axis, and put the task "
+                f"num_tasks={num_tasks} calls for {(num_tasks, *shape)}. A gradient of the summed "
+                "loss will not do: use fb.make_step(loss_fn, tx), or pass the Jacobian from "
+                "fb.linearize_losses, or gradients stacked on a leading task axis. Put the task "
                 "weighting first in the chain."
             )
 
