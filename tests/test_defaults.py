@@ -56,6 +56,11 @@ def test_makes_no_difference(knobs, reference):
     assert (ours < 1.5 * expected).all()
 
 
+def test_a_run_of_30_steps_keeps_up():
+    ours, adam = (typical(over_seeds(Program(steps=30), adam)["fits"]) for adam in (False, True))
+    assert (ours < adam).all()
+
+
 def test_small_start_keeps_up_in_a_short_run_with_no_schedule():
     program = Program(batch=4, steps=300, peak=None)
     ours, adam = (typical(over_seeds(program, adam, gain=0.1)["fits"]) for adam in (False, True))

@@ -8,7 +8,9 @@ import pytest
 
 import fbls_jax as fb
 from fbls_jax._base._matrices import matrix_shape
+from fbls_jax._base._programs import multiplications
 from fbls_jax.search._pretrained import looks_trained
+from fbls_jax.transforms._orthogonal import orthogonalize
 
 RNG = np.random.default_rng(0)
 
@@ -140,7 +142,7 @@ def warm_up(schedule):
     return float(1 / ramp[0])
 
 
-@pytest.mark.parametrize(("run", "length"), [(100, 32), (10_000, 500), (1_000_000, 2000)])
+@pytest.mark.parametrize(("run", "length"), [(30, 10), (100, 32), (10_000, 500), (1_000_000, 2000)])
 def test_warm_up_lasts_a_twentieth_of_a_cosine_run_within_limits(run, length):
     assert warm_up(optax.cosine_decay_schedule(1.0, run)) == pytest.approx(length, rel=0.1)
 
@@ -154,3 +156,27 @@ def test_only_the_schedules_shape_counts():
     unit, real = (optax.warmup_cosine_decay_schedule(0, peak, 70, 1000) for peak in (1.0, 3e-4))
     steps = jnp.arange(1000)
     np.testing.assert_allclose(*(fb.warmup_schedule(s)(steps) for s in (unit, real)), atol=1e-4)
+
+
+@pytest.mark.parametrize("floor", [0, 0.7])
+def test_a_schedule_is_not_read_past_the_end_of_its_run(floor):
+    def formula(t):
+        return floor + (1 - floor) * (1 - t / 1000) ** 2
+
+    steps = jnp.arange(300, 1000)
+    np.testing.assert_allclose(fb.warmup_schedule(formula)(steps), formula(steps), atol=1e-6)
+    assert fb.warmup_schedule(formula)(5000) == 1
+
+
+def test_a_ragged_product_counts_as_a_use_of_its_weights():
+    x, experts, groups = jnp.ones((32, 8)), jnp.ones((2, 8, 4)), jnp.array([20, 12])
+    assert multiplications(jax.lax.ragged_dot, x, experts, groups) == 32 * 8 * 4
+
+
+def test_an_accelerators_bfloat16_route_gives_the_polar_factor(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x = RNG.normal(size=(24, 40)).astype("f")  # A shape that no other test has compiled.
+    assert "bf16" in jax.jit(orthogonalize).lower([x]).as_text()
+    u, values, vt = np.linalg.svd(x, full_matrices=False)
+    expected = 3 * np.sqrt((values**2).mean()) * u @ vt
+    assert np.linalg.norm(orthogonalize([x])[0] - expected) < 0.1 * np.linalg.norm(expected)

@@ -57,7 +57,8 @@ NEWTON_SCHULZ = (
     (2.8769, -3.1427, 1.2046),
     (2.8366, -3.0525, 1.2012),
 )
-"""Five quintic turns that bring singular values from 0.002 up to about 1."""
+"""Five quintic turns that bring singular values from 0.002 up to about 1. The coefficients are
+those of modded-nanogpt, by Keller Jordan and its contributors."""
 LONGEST_ASPECT = 16
 """A matrix longer than this is a table of rows, such as embeddings, which are not to be mixed."""
 USES_PER_SIDE = 4
@@ -78,6 +79,8 @@ VECTOR_SIZE = 0.1
 """Biases and gains start at 0 or 1, which says nothing of how far they must move."""
 VECTOR_SHARE = 0.125
 """Beyond about 1, a vector's size is this share of its magnitude, as for a physical constant."""
+FIRST_FALL = 0.99
+"""A schedule that is this far below its highest value so far has passed its peak."""
 WARMUP_SHARE = 0.15
 """Of the schedule's mean time to fall to half its peak. That is 5% of a cosine run."""
 WARMUP_RANGE = (32, 2000)

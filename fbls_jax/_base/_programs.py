@@ -38,8 +38,15 @@ def multiplications(fn: Callable[..., Any], *args: Any) -> int:
     """The multiplications in the matrix products and convolutions of `fn`."""
     count = 0
     for eqn, repeats in equations(jax.make_jaxpr(fn)(*args)):
-        if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
-            shape, axes = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
-            summed = axes[0][1] if eqn.primitive.name == "dot_general" else axes.rhs_spec[1:]
-            count += repeats * eqn.outvars[0].aval.size * math.prod(shape[a] for a in summed)
+        match eqn.primitive.name:
+            case "dot_general":
+                summed = eqn.params["dimension_numbers"][0][1]
+            case "ragged_dot_general":
+                summed = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][1]
+            case "conv_general_dilated":
+                summed = eqn.params["dimension_numbers"].rhs_spec[1:]
+            case _:
+                continue
+        terms = math.prod(eqn.invars[1].aval.shape[axis] for axis in summed)
+        count += repeats * eqn.outvars[0].aval.size * terms
     return count

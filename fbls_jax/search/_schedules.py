@@ -21,15 +21,15 @@ def default_decay(step: ArrayLike) -> jax.Array:
 def warmup_schedule(
     schedule: optax.Schedule | None = None, warmup_steps: int | None = None
 ) -> optax.Schedule:
-    """`schedule` over its own peak, after a linear warm-up: the multiplier that `fbls` applies.
+    """`schedule` over its first peak, after a linear warm-up: the multiplier that `fbls` applies.
 
     Args:
         schedule: only its shape counts. By default, (1 + step/100)^−¾, down to 0.03.
         warmup_steps: by default it grows with the time that the schedule takes to fall to half its
-            peak: 5% of a cosine run, but at least 32 steps and at most 2,000.
+            peak: 5% of a cosine run, but at most 2,000 steps, and at least 32 or a third of the run.
 
     Returns:
-        A schedule that peaks at about 1.
+        A schedule that peaks at about 1, and never exceeds that.
 
     Examples:
         >>> multiplier = warmup_schedule(optax.constant_schedule(3e-4), warmup_steps=4)
@@ -47,14 +47,18 @@ def warmup_schedule(
     shape = schedule or default_decay
     with jax.ensure_compile_time_eval():
         values = jnp.asarray(jax.vmap(shape)(jnp.asarray(_PROBES)), jnp.float32)
-        peak = jnp.nanmax(values)
+        # A formula may do anything after the run's end, so the first fall settles the peak.
+        highest = jax.lax.cummax(jnp.nan_to_num(values, nan=0.0))
+        falling = jnp.cumsum(values < _constants.FIRST_FALL * highest) > 0
+        peak = jnp.nanmax(jnp.where(falling, jnp.nan, values))
         check_range("the schedule's peak", peak, 0, open_low=True)
         # How far the schedule has fallen by each probe, as a share of the way to half its peak.
-        after = jnp.arange(len(values)) >= jnp.nanargmax(values)
+        after = jnp.arange(len(values)) >= jnp.argmax(values == peak)
         fallen = jnp.where(after, jnp.nan_to_num(jnp.minimum(2 - 2 * values / peak, 1)), 0)
         mean_time = (jnp.diff(jax.lax.cummax(fallen)) * _PROBES[1:]).sum()
         length = jnp.clip(_constants.WARMUP_SHARE * mean_time, *_constants.WARMUP_RANGE)
+        length = jnp.where(mean_time > 0, jnp.minimum(length, mean_time), length)
         length = length if warmup_steps is None else jnp.maximum(warmup_steps, 1)
     # A Python number is part of the program, while an array would be one more input to it.
     top, steps = (x if isinstance(x, jax.core.Tracer) else float(x) for x in (peak, length))
-    return lambda step: shape(step) / top * jnp.minimum((step + 1.0) / steps, 1)
+    return lambda step: jnp.minimum(shape(step) / top, 1) * jnp.minimum((step + 1.0) / steps, 1)
