@@ -189,3 +189,22 @@ def test_named_tasks_with_their_own_batches_and_integer_latents():
 def test_part_that_starts_at_zero(part):
     params = problem.train(TX, {**PARAMS, part: 0 * PARAMS[part]}, BATCHES)[0]
     assert (problem.losses_of(params, HELD_OUT) < 0.02 * HELD_OUT[1].var(0)).all()
+
+
+@pytest.mark.parametrize("rate", [1e-4, 1.0, 1e3])
+def test_a_physical_coefficient_is_found_at_any_scale(rate):
+    t, x = jnp.linspace(0, 2 / rate, 64), jnp.linspace(-1, 1, 64)
+
+    def losses(p):
+        decay = p["a"] * jnp.exp(-p["k"] * t) - 2 * jnp.exp(-rate * t)
+        return [(decay**2).mean(), ((p["w"][0] * x + p["w"][1] - 3 * x - 1) ** 2).mean()]
+
+    start = {"a": jnp.float32(1), "k": jnp.float32(2 * rate), "w": jnp.zeros(2)}
+    fit = solve(losses, start, 2, steps=1000)
+    assert_close([fit["a"], fit["k"] / rate, fit["w"]], [2, 1, np.array([3, 1])], 0.01)
+
+
+def test_an_optimizer_with_the_wrong_sign_never_moves():
+    params, _, log = problem.train(fb.fbls(2, optimizer=optax.adam(1.0)), PARAMS, BATCHES)
+    assert_same_bits(params, PARAMS)
+    assert (log["status"] == fb.SearchStatus.NOT_DESCENT).all()

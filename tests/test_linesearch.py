@@ -149,6 +149,12 @@ def test_latent_radius_tames_a_rate_far_too_large():
     assert max(final_loss(told), final_loss(searched(adam(10.0)))) < wild / 4
 
 
+def test_no_step_follows_two_refusals_until_a_search_passes():
+    tx = descent("secant", max_backtracking_steps=1, search_every=50, latent_radius=None)
+    x, log = run(tx, same, lambda x: [1e8 * x**2], 1.0, steps=30)
+    assert (x, log["status"], log["num_trials"]) == (1, fb.SearchStatus.OUT_OF_TRIALS, 0)
+
+
 def test_searches_periodically_once_steady():
     tx = searched(optax.adam(1e-3), search_every=8)
     log = problem.train(tx, problem.make_params(), problem.make_batches(60))[2]

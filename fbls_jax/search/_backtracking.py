@@ -32,6 +32,11 @@ class SearchStatus(enum.IntEnum):
     """The gradient or the rate was zero. Is every task masked, or has the schedule ended?"""
 
 
+def is_refusal(status: jax.Array) -> jax.Array:
+    """Whether a search tested the step, and found it wanting."""
+    return (status == SearchStatus.OUT_OF_TRIALS) | (status == SearchStatus.NOT_DESCENT)
+
+
 class Outcome(NamedTuple):
     """Where a search stands: the size to try next or the one accepted, and the last losses."""
 
@@ -40,7 +45,7 @@ class Outcome(NamedTuple):
     num_trials: jax.Array
     status: jax.Array
 
-    def marked(self, status: SearchStatus, where: jax.Array | bool) -> "Outcome":
+    def marked(self, status: SearchStatus | jax.Array, where: jax.Array | bool) -> "Outcome":
         """With `status`, if `where` is true."""
         return self._replace(status=jnp.where(where, jnp.int32(status), self.status))
 

@@ -12,7 +12,7 @@ from fbls_jax._base._checks import check_choice, check_count, check_range
 from fbls_jax._base._tasks import task_mask_vector
 from fbls_jax._base._trees import keep_if, once, scalar_dtype, squared_norm
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
-from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus
+from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus, is_refusal
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
 from fbls_jax.search._memory import SearchMemory, is_due
 from fbls_jax.search._pretrained import looks_trained, spare_new_heads
@@ -171,17 +171,23 @@ def scale_by_latent_linesearch(
             # Measured before the schedule, whose small steps would drown in the latent's rounding.
             probe = (max_learning_rate * memory.ceiling).astype(dtype)
             line = model_line(jac, updates, update, latent_model, probe)
-            outcome = rule.search(line, start(memory.ceiling), mask, memory.slack())
+            # Slack would let an optimiser with the wrong sign creep uphill.
+            slack = jnp.where(state.status == SearchStatus.NOT_DESCENT, 0, memory.slack())
+            outcome = rule.search(line, start(memory.ceiling), mask, slack)
             narrowing = jnp.maximum(default_decay(state.steps), _constants.NARROWEST_RADIUS)
             narrowing = 1 if schedule else narrowing  # type: ignore[assignment]
             ceiling = memory.next_ceiling(_move(line, probe, losses, mask) / narrowing)
             # Where nothing descends, a failed trial says nothing about the length of the step.
             telling = (line.slopes < 0).any(where=mask) & (peak > 0)
             size = jnp.where(telling, jnp.minimum(outcome.step_size / peak, ceiling), ceiling)
-            return outcome, memory._replace(ceiling=ceiling, size=size)
+            # Two refusals in a row are no noise. Wait for a search, and start it where this ended.
+            again = is_refusal(state.status) & is_refusal(outcome.status)
+            ceiling = jnp.where(again, jnp.maximum(size, _constants.LOWEST_CEILING), ceiling)
+            return outcome, memory._replace(ceiling=ceiling, size=jnp.where(again, 0, size))
 
         def remembered() -> tuple[Outcome, SearchMemory]:
-            return start(memory.size), memory
+            status = jnp.where(is_refusal(state.status), state.status, SearchStatus.OUT_OF_TRIALS)
+            return start(memory.size).marked(status, memory.size == 0), memory
 
         if search is None and search_every > 1:
             finite &= jnp.isfinite(squared_norm(update))

@@ -18,13 +18,13 @@ def is_due(count: ArrayLike, search_every: ArrayLike) -> ArrayLike:
 class SearchMemory(NamedTuple):
     """The memory of a search that is not monotone. Sizes are fractions of `max_learning_rate`.
 
-    Only the latent radius lowers the ceiling, and every search starts from the ceiling. So a loss
-    that is too noisy to pass a test can slow the steps up to the next search, and no further.
+    Every search starts from the ceiling, which only the latent radius and two refused steps in a
+    row can lower. So a noisy loss can slow the steps up to the next search, and no further.
 
     Attributes:
         radius: how far a step at the schedule's peak may move the latent, over its spread.
         ceiling: the largest size that the radius allows.
-        size: the size of the steps until the next search.
+        size: the size of the steps until the next search; zero after two refusals.
         new_heads: whether the encoder is trained and the heads are not, so the ceiling spares them.
         last_losses: each task's last loss; zero until it has one.
         loss_jitter: the running mean change in each loss from one step to the next.

@@ -31,11 +31,16 @@ def _is_vector(x: jax.Array) -> bool:
     return min(matrix_shape(x.shape)[1:]) <= 1
 
 
+def _vector_size(x: jax.Array, before: Any) -> jax.Array:
+    rms = jnp.sqrt((abs(widen(x)) ** 2).sum() / max(x.size, 1))
+    return jnp.maximum(jnp.minimum(before, _constants.VECTOR_SIZE), _constants.VECTOR_SHARE * rms)
+
+
 @jax.jit
 def _measure(x: jax.Array, small: bool = False) -> jax.Array:
     if _is_vector(x):
-        rms = jnp.sqrt((abs(widen(x)) ** 2).sum() / max(x.size, 1))
-        size = jnp.maximum(_constants.VECTOR_SIZE, _constants.VECTOR_SHARE * rms)
+        # A scalar that does not start at zero is a coefficient, whose first guess gives its scale.
+        size = _vector_size(x, jnp.where(x != 0, abs(x), jnp.inf) if x.ndim == 0 else jnp.inf)
     else:
         sides = matrix_shape(x.shape)[1:]
         floor = _constants.SMALLEST_GAIN / math.prod(sides) ** 0.25
@@ -46,7 +51,7 @@ def _measure(x: jax.Array, small: bool = False) -> jax.Array:
 @jax.jit
 def _revise(sizes: jax.Array, update: jax.Array, x: jax.Array, steps: jax.Array) -> jax.Array:
     """The share falls while the array stands still, and rises while it moves."""
-    size = _measure(x)[0] if _is_vector(x) else sizes[0]
+    size = _vector_size(x, sizes[0]) if _is_vector(x) else sizes[0]
     share = sizes[1] + jnp.where((update != 0).any(), steps, -steps) / _constants.RELEASE_STEPS
     return jnp.array([size, jnp.clip(share, 1 / _constants.RELEASE_STEPS, 1)], jnp.float32)
 
@@ -62,6 +67,7 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
     A matrix's size is its standard deviation, and at least 0.3/⁴√(rows × columns). In a network of
     up to 2¹⁸ parameters it is also at least 1/√(longer side), as after a usual start. A vector's is
     0.1, or an eighth of its present root mean square if that is more, so that it can travel far.
+    A scalar that starts at less than 0.1, and not at zero, has its magnitude in place of the 0.1.
     An array whose update is zero for a while, such as a frozen one, warms up once it moves.
 
     Returns:
