@@ -54,15 +54,13 @@ def train(
     params = jax.tree.map(jnp.copy, params)  # The step reuses its input's memory.
     rng, features = np.random.default_rng(args.seed), jax.jit(functools.partial(encode, model))
 
-    def encoder_fn(params: Any, frozen: Any, batch: Any) -> dict[str, jax.Array]:
-        """One pass over every task's sentences. The latent has a part for each task."""
-        z = encode(model, params, frozen, jnp.concatenate([x for x, _ in batch.values()]))
-        return dict(zip(batch, jnp.split(z, len(batch)), strict=True))
-
     def logits(params: Any, name: str, z: Any) -> jax.Array:
         return z @ params["heads"][name]["kernel"] + params["heads"][name]["bias"]
 
-    def heads_fn(params: Any, z: Any, frozen: Any, batch: Any) -> dict[str, jax.Array]:
+    def loss_fn(params: Any, frozen: Any, batch: Any) -> dict[str, jax.Array]:
+        """One pass over every task's sentences. The latent has a part for each task."""
+        rows = encode(model, params, frozen, jnp.concatenate([x for x, _ in batch.values()]))
+        z = fb.shared(dict(zip(batch, jnp.split(rows, len(batch)), strict=True)))
         loss = optax.softmax_cross_entropy_with_integer_labels
         return {t: loss(logits(params, t, z[t]), y).mean() for t, (_, y) in batch.items()}
 
@@ -82,10 +80,10 @@ def train(
     if adam is None:
         schedule = optax.cosine_decay_schedule(1.0, args.steps)
         tx: Any = fb.fbls(len(tasks), schedule, pretrained=not args.lora)  # Adapters start anew.
-        step: Any = fb.make_step(encoder_fn, heads_fn, tx)
+        step: Any = fb.make_step(loss_fn, tx)
     else:
         tx = adam.optimizer(args.steps)
-        step = adam.make_step(encoder_fn, heads_fn, tx)
+        step = adam.make_step(loss_fn, tx)
 
     opt_state = tx.init(params)
     for _ in monitor:

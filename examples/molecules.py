@@ -37,10 +37,8 @@ def train(args: Any, data: qm9.Molecules, monitor: Monitor, adam: Adam | None) -
     params = model.init(jax.random.key(args.seed), features(data.train.inputs[:1]))
     summed = monitor.label == SUM
 
-    def encoder_fn(params: Any, atoms: jax.Array, y: jax.Array) -> jax.Array:
-        return model.apply(params, features(atoms), method="encode")
-
-    def heads_fn(params: Any, z: jax.Array, atoms: jax.Array, y: jax.Array) -> jax.Array:
+    def loss_fn(params: Any, atoms: jax.Array, y: jax.Array) -> jax.Array:
+        z = fb.shared(model.apply(params, features(atoms), method="encode"))
         losses = ((model.apply(params, z, method="heads")[0] - y) ** 2).mean(0)
         return losses.sum(keepdims=True) if summed else losses
 
@@ -58,10 +56,10 @@ def train(args: Any, data: qm9.Molecules, monitor: Monitor, adam: Adam | None) -
     if adam is None:
         schedule = optax.cosine_decay_schedule(1.0, args.steps)
         tx: Any = fb.fbls(1 if summed else len(qm9.TARGETS), schedule)
-        step: Any = fb.make_step(encoder_fn, heads_fn, tx)
+        step: Any = fb.make_step(loss_fn, tx)
     else:
         tx = adam.optimizer(args.steps)
-        step = adam.make_step(encoder_fn, heads_fn, tx)
+        step = adam.make_step(loss_fn, tx)
 
     opt_state = tx.init(params)
     for _ in monitor:

@@ -31,19 +31,13 @@ SIZES = {
 HELD_OUT_BATCHES = {"validation": 8, "test": 32}
 
 
-def encoder_fn(model: ByteTransformer, window: jax.Array) -> jax.Array:
-    """What the tasks share: the embeddings and every block."""
-    return model.encode(window[:, : -model.num_tasks])
-
-
-def heads_fn(model: ByteTransformer, z: jax.Array, window: jax.Array) -> jax.Array:
-    """A linear head and a cross-entropy for each future byte."""
+def loss_fn(model: ByteTransformer, window: jax.Array) -> jax.Array:
+    """The tasks share the embeddings and every block. Each future byte has a linear head."""
+    z = fb.shared(model.encode(window[:, : -model.num_tasks]))
     return model.losses(z, window)
 
 
-@nnx.jit
-def evaluate(model: ByteTransformer, window: jax.Array) -> jax.Array:
-    return heads_fn(model, encoder_fn(model, window), window)
+evaluate = nnx.jit(loss_fn)
 
 
 def train(args: Any, data: dict[str, np.ndarray], monitor: Monitor, adam: Adam | None) -> None:
@@ -60,10 +54,10 @@ def train(args: Any, data: dict[str, np.ndarray], monitor: Monitor, adam: Adam |
     if adam is None:
         tx = fb.fbls(args.tokens, optax.cosine_decay_schedule(1.0, args.steps))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        step = fb.nnx.make_step(encoder_fn, heads_fn, model, optimizer)
+        step = fb.nnx.make_step(loss_fn, model, optimizer)
     else:
         optimizer = nnx.Optimizer(model, adam.optimizer(args.steps), wrt=nnx.Param)
-        step = adam.make_nnx_step(encoder_fn, heads_fn, model, optimizer)
+        step = adam.make_nnx_step(loss_fn, model, optimizer)
 
     for _ in monitor:
         losses = step(text.windows(data["train"], rng.random(args.batch_size), length))

@@ -31,7 +31,7 @@ BURGERS = EQUATIONS["burgers"]
 
 
 def losses_fn(field: Any, params: Any, points: jax.Array, measured: Any) -> dict[str, jax.Array]:
-    """Every loss differentiates the whole network, so there is no encoder to split off."""
+    """Every loss differentiates the whole network, so there is no latent to mark."""
     u, viscosity = functools.partial(field, params), jnp.exp(params["log_viscosity"])
     t, x = BURGERS.place(points)
     errors = {
@@ -60,10 +60,10 @@ def train(args: Any, data: dict[str, Any], monitor: Monitor, adam: Adam | None) 
 
     if adam is None:
         tx: Any = fb.fbls(4, optax.cosine_decay_schedule(1.0, args.steps))
-        step: Any = fb.make_step(None, functools.partial(losses_fn, field), tx)
+        step: Any = fb.make_step(functools.partial(losses_fn, field), tx)
     else:
         tx = adam.optimizer(args.steps)
-        step = adam.make_step(None, functools.partial(losses_fn, field), tx)
+        step = adam.make_step(functools.partial(losses_fn, field), tx)
 
     opt_state = tx.init(params)
     for _ in monitor:

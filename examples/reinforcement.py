@@ -35,19 +35,19 @@ def train(args: Any, world: mdps.World, monitor: Monitor, adam: Adam | None) -> 
     everything = world.observe(*np.indices((args.tasks, args.states))).astype(np.float32)
     params = model.init(jax.random.key(args.seed), everything[0])
 
-    # Where to cut: every task uses every layer, the last too, so the whole network is the encoder
-    # and its action values are the latent. A shared layer left in `heads_fn` would get the plain
-    # sum of the gradients. If each task has its own output layer, cut just before those.
-    def encoder_fn(params: Any, observation: jax.Array, *_: Any) -> jax.Array:
+    def action_values(params: Any, observation: jax.Array) -> jax.Array:
         return model.apply(params, observation)[0]
 
-    # The heads only sort the rows by task. Reduce each row to one loss before doing that.
-    def heads_fn(params: Any, q: jax.Array, _: Any, task: Any, action: Any, target: Any) -> Any:
+    def loss_fn(params: Any, observation: jax.Array, task: Any, action: Any, target: Any) -> Any:
+        # Every task uses every layer, so the action values are the latent. A shared layer after the
+        # mark would get the plain sum of the gradients.
+        q = fb.shared(action_values(params, observation))
+        # The rest only sorts the rows by task. Reduce each row to one loss before doing that.
         errors = (jnp.take_along_axis(q, action[:, None], axis=1)[:, 0] - target) ** 2
         rows = jnp.bincount(task, length=args.tasks)
         return jax.ops.segment_sum(errors, task, args.tasks) / jnp.maximum(rows, 1)
 
-    values, best = jax.jit(encoder_fn), world.returns()
+    values, best = jax.jit(action_values), world.returns()
 
     def score(params: Any, split: str) -> dict[str, float]:
         """Exact, from the processes' own tables, so both splits are the same."""
@@ -58,10 +58,10 @@ def train(args: Any, world: mdps.World, monitor: Monitor, adam: Adam | None) -> 
 
     if adam is None:
         tx: Any = fb.fbls(args.tasks, optax.cosine_decay_schedule(1.0, args.steps))
-        step: Any = fb.make_step(encoder_fn, heads_fn, tx)
+        step: Any = fb.make_step(loss_fn, tx)
     else:
         tx = adam.optimizer(args.steps)
-        step = adam.make_step(encoder_fn, heads_fn, tx)
+        step = adam.make_step(loss_fn, tx)
 
     opt_state = tx.init(params)
     replay = np.zeros((args.steps, args.tasks), "i4, i4, f4, i4")

@@ -237,7 +237,7 @@ def test_tuning_widens_the_grid_and_returns_to_the_rate():
 
 
 def test_balancing_gives_each_loss_the_same_pull():
-    step = Adam(1, balance_every=1).make_step(None, lambda x: x * jnp.array([1, 99]), optax.sgd(1))
+    step = Adam(1, balance_every=1).make_step(lambda x: x * jnp.array([1, 99]), optax.sgd(1))
     for _ in range(150):
         x, *_ = step(jnp.zeros(2), optax.sgd(1).init(None))
     np.testing.assert_allclose(x, [-50, -50], rtol=1e-2)
@@ -266,7 +266,7 @@ def test_adam_is_chosen_on_validation_data_and_its_runs_are_reused(tmp_path):
 
 def test_a_run_that_keeps_skipping_stops_with_the_cause():
     tx, x, monitor = fb.fbls_sgd(1, 1.0), jnp.ones(1), Monitor("fbls", 99)
-    step, opt_state = fb.make_step(None, lambda x: x * jnp.nan, tx), tx.init(x)
+    step, opt_state = fb.make_step(lambda x: x * jnp.nan, tx), tx.init(x)
     with pytest.raises(RunError, match="not moved for 50 steps: a loss or a gradient is NaN"):
         for _ in monitor:
             x, opt_state, losses = step(x, opt_state)

@@ -34,9 +34,9 @@ class Adam(NamedTuple):
         schedule = optax.warmup_cosine_decay_schedule(0, self.rate, steps // 20, steps)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=self.b2))
 
-    def make_step(self, encoder_fn: Any, heads_fn: Any, tx: Any) -> Callable[..., Any]:
+    def make_step(self, loss_fn: Any, tx: Any) -> Callable[..., Any]:
         """A plain step, with the arguments and the results of `fb.make_step`'s."""
-        weighted = functools.partial(_weighted_sum, encoder_fn, heads_fn)
+        weighted = functools.partial(_weighted_sum, loss_fn)
         counter, weights = itertools.count(), jnp.ones((), jnp.float32)
 
         @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -58,11 +58,11 @@ class Adam(NamedTuple):
 
         return step
 
-    def make_nnx_step(self, encoder_fn: Any, heads_fn: Any, model: Any, optimizer: Any) -> Any:
+    def make_nnx_step(self, loss_fn: Any, model: Any, optimizer: Any) -> Any:
         """The same for `fb.nnx.make_step`, with no balancing."""
         from flax import nnx  # Some pairs of JAX and Flax releases cannot import it.
 
-        weighted = functools.partial(_weighted_sum, encoder_fn, heads_fn)
+        weighted = functools.partial(_weighted_sum, loss_fn)
         graph, state = nnx.split((model, optimizer))
 
         @functools.partial(jax.jit, donate_argnums=0)
@@ -85,9 +85,8 @@ def _vector(losses: Any) -> jax.Array:
     return jnp.hstack(jax.tree.leaves(losses))
 
 
-def _weighted_sum(encoder_fn: Any, heads_fn: Any, params: Any, weights: Any, *batch: Any) -> Any:
-    latent = [encoder_fn(params, *batch)] if encoder_fn else []
-    losses = heads_fn(params, *latent, *batch)
+def _weighted_sum(loss_fn: Any, params: Any, weights: Any, *batch: Any) -> Any:
+    losses = loss_fn(params, *batch)
     return jnp.sum(weights * _vector(losses)), losses
 
 

@@ -26,7 +26,7 @@ def warmup_schedule(
     Args:
         schedule: only its shape counts. By default, (1 + step/100)^−¾, down to 0.03.
         warmup_steps: by default it grows with the time that the schedule takes to fall to half its
-            peak: 5% of a cosine run, but at most 2,000 steps, and at least 32 or a third of the run.
+            peak: 5% of a cosine run, from 32 to 2,000 steps, and never over a third of the run.
 
     Returns:
         A schedule that peaks at about 1, and never exceeds that.
