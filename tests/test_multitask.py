@@ -120,6 +120,20 @@ def test_lookahead_and_partition_have_a_way():
     assert (problem.losses_of(params.slow, (X, Y)) < problem.losses_of(PARAMS, (X, Y)) / 4).all()
 
 
+def test_partition_takes_labels_that_are_a_tree_prefix():
+    params = {"encoder": [PARAMS["encoder"], jnp.zeros(8)], "heads": PARAMS["heads"]}
+    rules = {"matrix": fb.scale_by_matrix_adam(), "adam": optax.scale_by_adam()}
+
+    def first_step(encoder):
+        tx = fb.fbls(2, optimizer=optax.partition(rules, {"encoder": encoder, "heads": "matrix"}))
+        step = problem.jitted(
+            tx, encode=lambda p, x: x @ p["encoder"][0] + p["encoder"][1], search=False
+        )
+        return step(params, tx.init(params), (X, Y))[0]
+
+    assert_same_bits(first_step("adam"), first_step(["adam", "adam"]))
+
+
 def test_skipped_steps_are_counted_in_a_row_with_their_cause():
     tx = fb.fbls(2, optax.linear_schedule(1, 0, 3), optimizer=optax.scale_by_adam())
     step, carry, seen = problem.jitted(tx), (PARAMS, tx.init(PARAMS)), []

@@ -172,6 +172,12 @@ def _mostly_rotated(leaves: list[jax.Array], sides: dict[str, Sides]) -> bool:
 
 def _shared(updates: optax.Updates, jacobian: Jacobian | None) -> list[bool]:
     """For each leaf, whether the encoder reads it. `optax.masked` may have hidden some leaves."""
-    nodes = jax.tree.leaves(updates, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-    flags = [True] * len(nodes) if jacobian is None else jacobian.shared
-    return [f for f, x in zip(flags, nodes, strict=True) if not isinstance(x, optax.MaskedNode)]
+    if jacobian is None:
+        return [True] * len(jax.tree.leaves(updates))
+    flags = jax.tree.unflatten(jax.tree.structure(jacobian.params), jacobian.shared)
+    nodes, structure = jax.tree.flatten(updates, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    if len(nodes) == len(jacobian.shared):
+        parts = jacobian.shared
+    else:  # One node may hide a whole subtree.
+        parts = structure.flatten_up_to(flags)  # type: ignore[attr-defined]
+    return [f for f, x in zip(parts, nodes, strict=True) if not isinstance(x, optax.MaskedNode)]

@@ -123,7 +123,8 @@ def as_gramian(gramian: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, j
     if gramian.ndim != 2 or gramian.shape[0] != gramian.shape[1] or not gramian.size:
         raise ValueError(
             f"gramian has shape {gramian.shape}: pass the square matrix of the gradients' inner "
-            "products, `grads @ grads.T`, and use jax.vmap for a batch of them."
+            "products, `grads @ grads.T`, and use jax.vmap for a batch of them. Under "
+            "optax.inject_hyperparams, list 'weighting' in static_args."
         )
     if jnp.iscomplexobj(gramian):
         raise TypeError(f"gramian has dtype {gramian.dtype}: pass `(grads.conj() @ grads.T).real`.")
