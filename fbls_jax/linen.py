@@ -1,10 +1,12 @@
 """Steps with Flax Linen's `TrainState`."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import optax
+from flax.core import unfreeze
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 
@@ -69,7 +71,7 @@ def make_step(
 
     If the state has a field `batch_stats`, pass it in the batch. Where `aux` is a dict with that
     key, as `apply(..., mutable="batch_stats")` gives, the step writes it back to the state, unless
-    it is not finite.
+    it is not finite or is of another structure.
 
     Returns:
         `step(state, *batch) -> (state, losses)`, and then `aux` with `has_aux`.
@@ -88,8 +90,11 @@ def make_step(
 def _new_statistics(state: Any, aux: Any) -> dict[str, Any]:
     if not (hasattr(state, _STATS) and isinstance(aux, Mapping) and _STATS in aux):
         return {}
-    finite = jax.numpy.isfinite(squared_norm(aux[_STATS]))
-    return {_STATS: optax.tree.where(finite, aux[_STATS], getattr(state, _STATS))}
+    old, new = getattr(state, _STATS), aux[_STATS]
+    if not operator.eq(*(jax.tree.structure(unfreeze(x)) for x in (old, new))):
+        return {}
+    new = jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))
+    return {_STATS: optax.tree.where(jax.numpy.isfinite(squared_norm(new)), new, old)}
 
 
 class _Step(TrainStep):

@@ -302,6 +302,34 @@ class TestNoSplit:
         assert not optax.tree.norm(step) and fb.diagnostics(after)["nonfinite_count"] == 1
         assert_same_bits(*(s.unpacked().weighting.history for s in (after, state)))
 
+    @pytest.mark.parametrize(
+        "other",
+        [lambda q: 1e3 * (q - jax.lax.stop_gradient(q)), lambda q: 1e3 * q],
+        ids=["zero loss", "ordinary"],
+    )
+    def test_weights_stay_level_between_measurements(self, other):
+        tx, q = fb.balance_tasks(2), jnp.ones(2)
+
+        def step(state, _):
+            jac = fb.linearize_losses(lambda q: [other(q[0]), q[1] ** 2], q)[1]
+            return tx.update(jac, state)[::-1]
+
+        assert_close(jax.lax.scan(step, tx.init(q), length=100)[1], 0.5, 1e-4)
+
+    def test_a_task_with_no_gradient_keeps_its_norm(self):
+        tx, q = fb.balance_tasks(2), jnp.ones(2)
+
+        def step(state, _):
+            jac = fb.linearize_losses(lambda q: [q @ q, 3 + jax.nn.relu(q[0] - 5)], q)[1]
+            return tx.update(jac, state)[::-1]
+
+        assert jax.lax.scan(step, tx.init(q), length=100)[0].history.mean_norms[1] == 3
+
+    def test_the_search_finds_slopes_where_forward_mode_gives_nan(self):
+        q = jnp.array([4.0, -1.0])
+        jac = fb.linearize_losses(lambda q: [jnp.sqrt(jax.nn.relu(q)).sum()], q)[1]
+        assert jac.forward_slopes(jnp.ones(2)) == 0.25
+
     def test_the_search_finds_slopes_through_a_rule_with_no_forward_mode(self):
         tanh = jax.custom_vjp(jnp.tanh)
         tanh.defvjp(lambda x: (jnp.tanh(x), x), lambda x, g: (g / jnp.cosh(x) ** 2,))

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import equinox as eqx
+import flax.core
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -120,6 +121,16 @@ def test_a_mark_that_cannot_be_honoured_is_refused(wrap, name):
         fb.linearize_losses(lambda p: wrap(lambda p: marked(p, X, Y), p), PARAMS)
 
 
+def test_a_ref_beside_a_mark_is_refused():
+    def losses(p):
+        scale = jax.new_ref(jnp.zeros(()))
+        scale[...] = 3.0
+        return marked(p, X, Y) * scale[...]
+
+    with pytest.raises(ValueError, match="encoder_fn and heads_fn"):
+        fb.linearize_losses(losses, PARAMS)
+
+
 def test_a_path_round_the_mark_keeps_its_gradient():
     def losses(p):
         z = problem.encode(p, X)
@@ -165,6 +176,7 @@ def test_linen_statistics_and_dropout_on_both_sides_of_the_mark():
 
     key, step = jax.random.key(0), fb.linen.make_step(losses, has_aux=True)
     state = State.create(apply_fn=None, tx=TX, **jax.jit(Net().init)(key, X))
+    state = state.replace(batch_stats=flax.core.freeze(state.batch_stats))
     expected = jax.jit(losses)(state.params, state.batch_stats, x=X, key=key)
     state, *outputs = step(state, state.batch_stats, x=X, key=key)
     assert_close((outputs, state.batch_stats), (expected, expected[1]))

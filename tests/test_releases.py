@@ -93,6 +93,13 @@ def test_state_saved_from_an_nnx_optimizer_loads_alike(checkpoints, name):
     write_checkpoints.nnx_optimizer(tx, saved["params"], state)
 
 
+def test_a_model_with_no_split_resumes_with_its_tasks_on_one_scale(checkpoints):
+    saved, tx = read(checkpoints, "fbls", "msgpack"), OPTIMIZERS["fbls"]()
+    state = fb.upgrade_state(saved["state"], tx, saved["params"])
+    step = fb.make_step(lambda p: problem.losses_of(p, problem.make_batch()), tx)
+    assert fb.diagnostics(step(saved["params"], state)[1])["weights"].min() > 0.1
+
+
 def test_large_network_keeps_its_moments_and_gains_eigenbases(checkpoints):
     saved = read(checkpoints, "large", "msgpack")
     direction = fb.upgrade_state(saved, fb.fbls(2), write_checkpoints.LARGE).optimizer[1]

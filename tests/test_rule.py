@@ -180,3 +180,7 @@ def test_an_accelerators_bfloat16_route_gives_the_polar_factor(monkeypatch):
     u, values, vt = np.linalg.svd(x, full_matrices=False)
     expected = 3 * np.sqrt((values**2).mean()) * u @ vt
     assert np.linalg.norm(orthogonalize([x])[0] - expected) < 0.1 * np.linalg.norm(expected)
+
+
+def test_a_schedule_may_start_below_zero():
+    assert fb.warmup_schedule(lambda t: jnp.minimum((t - 1) / 100, 1.0))(500) == 1

@@ -240,7 +240,10 @@ class Jacobian:
 
         if has_reverse_only_rule(losses, self.params):
             return self.slopes([], tangent)
-        return jax.jvp(losses, (self.params,), (optax.tree.cast_like(tangent, self.params),))[1]
+        _, slopes = jax.jvp(losses, (self.params,), (optax.tree.cast_like(tangent, self.params),))
+        # Forward mode meets 0·∞ where reverse mode does not, as in the root of a ReLU.
+        sound = jnp.isfinite(slopes).all(where=jnp.isfinite(self.values))
+        return jax.lax.cond(sound, lambda: slopes, lambda: self.slopes([], tangent))
 
     def __repr__(self) -> str:
         # Errors from `jax.tree.map` and `jax.jit` quote this.

@@ -22,6 +22,9 @@ def shared(z: _Latent) -> _Latent:
     under `jit`, `vmap` and `checkpoint`. Outside the library's calls, and in a model that is
     given as two functions, it does nothing.
 
+    Mark nothing in a model whose losses differentiate it, as forces and PDEs do. Such a derivative
+    goes round the mark, and so is minimised but not balanced.
+
     Args:
         z: any pytree of arrays.
 
@@ -61,6 +64,12 @@ class _Cut:
         for eqn in self.program.eqns:
             if any(map(self.is_after, eqn.invars)):
                 self._after.update(eqn.outvars)
+        used = (var for eqn in self.program.eqns for var in eqn.invars)
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in used):
+            raise ValueError(
+                "fb.shared cannot cut a function that uses a jax.Ref, whose writes might be lost: "
+                "pass the model as encoder_fn and heads_fn."
+            )
 
     def is_after(self, var: Any) -> bool:
         """Whether a variable depends on a mark."""

@@ -49,7 +49,7 @@ def warmup_schedule(
         values = jnp.asarray(jax.vmap(shape)(jnp.asarray(_PROBES)), jnp.float32)
         # A formula may do anything after the run's end, so the first fall settles the peak.
         highest = jax.lax.cummax(jnp.nan_to_num(values, nan=0.0))
-        falling = jnp.cumsum(values < _constants.FIRST_FALL * highest) > 0
+        falling = jnp.cumsum((values < _constants.FIRST_FALL * highest) & (highest > 0)) > 0
         peak = jnp.nanmax(jnp.where(falling, jnp.nan, values))
         check_range("the schedule's peak", peak, 0, open_low=True)
         # How far the schedule has fallen by each probe, as a share of the way to half its peak.

@@ -33,12 +33,14 @@ class BalanceState(NamedTuple):
     Attributes:
         level: the running mean of the combined gradient's norm, over the sum of the shares.
         age: with no split, the steps since the tasks' gradients were last measured.
-        found: which tasks had a gradient then.
+        met: which tasks had labels then.
+        surrogate: which have ever been seen with a gradient and a loss of zero.
     """
 
     level: jax.Array
     age: jax.Array
-    found: jax.Array
+    met: jax.Array
+    surrogate: jax.Array
 
 
 def balance_tasks(
@@ -82,7 +84,7 @@ def balance_tasks(
     def init_fn(params: optax.Params) -> CombineTasksState:
         refuse_masking(params)
         zeros = jnp.zeros(num_tasks, scalar_dtype(params))
-        own = BalanceState(zeros.sum(), jnp.zeros((), jnp.int32), zeros > 0)
+        own = BalanceState(zeros.sum(), jnp.zeros((), jnp.int32), zeros > 0, zeros > 0)
         relief, info = jax.eval_shape(resolve_conflicts, jnp.diag(zeros))
         state = initial_state(zeros, own, (relief, info, own))
         review = Review(jnp.ones_like(zeros), jnp.zeros_like(zeros))
@@ -124,9 +126,8 @@ def balance_tasks(
         if search is not False:
             due = _survey.is_due(tasks.jacobian, state.history.turn, state.weighting_state.age)
             stepped = jax.lax.cond(due, lambda: _measure_all(tasks, state), lambda: state)
-        (_, age, found), (present, finite) = stepped.weighting_state, tasks.attendance()
-        # Unmeasured, a loss of zero is taken for a batch without labels.
-        balanced = _active(tasks, stepped, present) & jnp.where(age == 0, found, tasks.losses != 0)
+        own, (present, finite) = stepped.weighting_state, tasks.attendance()
+        balanced = _active(tasks, stepped, present) & _is_labelled(tasks, own)
         history = _survey.guess_unknown(stepped.history, tasks.losses, balanced)
         stepped, coefficients = weigh(
             tasks,
@@ -138,9 +139,9 @@ def balance_tasks(
         gradient, scale = tasks.weighted_gradient(coefficients, present)
         size = (scale * _shared_norm(tasks, gradient)).astype(state.weights.dtype)
         history = _survey.follow_missed(
-            stepped.history, stepped.weights, balanced & ~found, size, _memory(history, 1)
+            stepped.history, stepped.weights, balanced & ~own.met, size, _memory(history, 1)
         )
-        own = stepped.weighting_state._replace(age=optax.safe_increment(age))
+        own = own._replace(age=optax.safe_increment(own.age))
         stepped, cut = _clip(stepped._replace(history=history, weighting_state=own), size)
         finite &= jnp.isfinite(stepped.weights).all()
         return conclude(gradient, stepped, state, finite, scale=cut * scale)
@@ -164,6 +165,11 @@ def balance_tasks(
 
 def _active(tasks: Tasks, state: Any, present: jax.Array) -> jax.Array:
     return present & ~tasks.penalty & (state.review.noise == 0)
+
+
+def _is_labelled(tasks: Tasks, own: BalanceState) -> jax.Array:
+    """With no gradient to go by, a loss of zero is taken for a batch without labels."""
+    return own.surrogate | (tasks.losses != 0)
 
 
 def _memory(history: GradientHistory, spacing: Any) -> jax.Array:
@@ -193,7 +199,9 @@ def _review(tasks: Tasks, state: Any, measured: Measured) -> Any:
 def _measure_all(tasks: Tasks, state: Any) -> Any:
     measured, own = tasks.measure("parameter", None, state.weights.dtype), state.weighting_state
     observed, _, found = _observe(tasks, state, measured, jnp.maximum(own.age, 1))
-    own = own._replace(age=jnp.zeros_like(own.age), found=found)
+    own = own._replace(surrogate=own.surrogate | found & (tasks.losses == 0))
+    met = _active(tasks, state, measured.present) & _is_labelled(tasks, own)
+    own = own._replace(age=jnp.zeros_like(own.age), met=met)
     reviewed = _review(tasks, observed._replace(weighting_state=own), measured)
     return optax.tree.where(measured.finite, reviewed, state)
 
