@@ -1,7 +1,7 @@
 """Fine-tunes a Hugging Face BERT encoder on several sentence tasks, each with its own data set.
 
-Give a CSV or TSV file of texts and labels for each task. With none, it makes three tasks from the
-docstrings and error messages of Python's standard library.
+Give a CSV, TSV, JSON Lines or Parquet file of texts and labels for each task. With none, it makes
+three tasks from the docstrings and error messages of Python's standard library.
 """
 
 import collections
@@ -98,7 +98,10 @@ def load(args: Any) -> tuple[bert.Bert, Any, Tasks]:
     names = [path.name.split(".")[0] for path in args.data]
     if len(set(names)) < len(names):
         names = list(map(str, args.data))
-    sets = dict(zip(names, map(sentences.read, args.data), strict=True)) or docstrings.load()
+    if len(args.text or ()) > 2:
+        raise DataError(f"--text names {len(args.text)} columns: give one, or two for a pair.")
+    read = functools.partial(sentences.read, text=args.text or (), label=args.label)
+    sets: Any = dict(zip(names, map(read, args.data), strict=True)) or docstrings.load()
     model, base = bert.load(args.model)
     model = model._replace(padding=-1)  # In some vocabularies 0 is a real token.
     if args.length > (most := len(base["embeddings"]["positions"])):
@@ -116,6 +119,8 @@ def load(args: Any) -> tuple[bert.Bert, Any, Tasks]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = compare.make_parser("finetune", __doc__, SIZES)
     parser.add_argument("--data", type=Path, nargs="+", default=[], help="a file for each task")
+    parser.add_argument("--text", nargs="+", help="its column, or two for a pair")
+    parser.add_argument("--label", help="its column. With no header, give both as places from 1")
     parser.add_argument("--model", default=bert.MINILM, help="a name on the hub, or a folder")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--freeze", type=flags.whole, metavar="N", help="freeze the embeddings and N layers")

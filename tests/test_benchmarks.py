@@ -105,7 +105,7 @@ def _save_bert(folder, width=8):
     weights = {name: rng.normal(0, 0.5, shape).astype("f") for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors")
     config = {"model_type": "bert", "hidden_act": "gelu", "hidden_size": width}
-    config |= {"num_attention_heads": 2, "num_hidden_layers": 1, "layer_norm_eps": 1e-12}
+    config |= {"num_attention_heads": 2, "num_hidden_layers": 1}
     (folder / "config.json").write_text(json.dumps(config))
     return {name.removeprefix("encoder.layer.0."): array for name, array in weights.items()}
 
@@ -142,7 +142,7 @@ def test_bert_reads_a_folder_ignores_padding_and_starts_lora_unchanged(tmp_path)
 def test_sentences_lose_their_duplicates_and_a_bad_label_is_named(tmp_path):
     path = tmp_path / "set.tsv"
     path.write_text("1\tgood\n0\tbad\n1\tgood\n")
-    texts, labels = sentences.read(path)
+    texts, labels = sentences.read(path, ["2"], "1")
     assert (texts, labels.tolist()) == (["good", "bad"], [1, 0])
     path.write_text("label\ttext\n")
     with pytest.raises(DataError, match="label"):

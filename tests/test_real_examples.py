@@ -141,6 +141,8 @@ def test_each_way_to_finetune_starts_as_the_pretrained_model(model, freeze, lora
 def test_tokens_are_cut_and_padded(model):
     tokens = sentences.tokenize(model / "tokenizer.json", ["cat", "a b c d"], 4, padding=-1)
     assert tokens.tolist() == [[0, 5, 1, -1], [0, 7, 8, 1]]
+    (pair,) = sentences.tokenize(model / "tokenizer.json", [("a b c d", "cat")], 6)
+    assert pair.tolist() == [0, 7, 8, 1, bert.SECOND + 5, bert.SECOND + 1]
 
 
 @pytest.mark.parametrize(
@@ -148,12 +150,23 @@ def test_tokens_are_cut_and_padded(model):
     [
         ("config.json", '{"model_type": "roberta"}', "", "model_type is 'roberta'"),
         ("config.json", '{"position_embedding_type": "relative_key"}', "", "'relative_key'"),
+        ("config.json", '{"is_decoder": true}', "", "is_decoder is True"),
         ("model.safetensors", "version https://git-lfs", "", "model.safetensors is damaged"),
         ("tokenizer.json", None, "--length 6", "has no tokenizer.json"),
         ("other", "", "--length 7", "reads 6 tokens at most"),
         ("other", "", "--length 6 --freeze 1", "must leave one of the 1 layers"),
-        ("mood.csv", "a cat,1\na dog,0\n", "--length 6", "mood has 2 distinct sentences"),
-        ("mood.csv", "".join(f"s {i},0.{i}\n" for i in range(30)), "--length 6", "distinct labels"),
+        (
+            "mood.csv",
+            "text,label\na cat,1\na dog,0\n",
+            "--length 6",
+            "mood has 2 distinct sentences",
+        ),
+        (
+            "mood.csv",
+            "text,label\n" + "".join(f"s {i},0.{i}\n" for i in range(30)),
+            "--length 6",
+            "distinct labels",
+        ),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -170,44 +183,67 @@ FRAME = pd.DataFrame(
 )
 
 
+PLACES = {"text": ["1"], "label": "2"}
+
+
 @pytest.mark.parametrize(
-    "contents",
+    ("name", "contents", "columns"),
     [
-        FRAME.to_csv(index=False),
-        FRAME.to_csv(),
-        FRAME.to_csv(index=False, header=False),
-        FRAME.to_csv(index=False, header=["Comment", "Verdict"]),
-        FRAME.iloc[:, ::-1].to_csv(index=False, header=False, sep="\t"),
-        "\ufeff" + FRAME.to_csv(index=False, sep=";", lineterminator="\r\n"),
-        "Reviews\n\n" + FRAME.assign(id=7).to_csv(index=False) + ",,\n",
-        FRAME.to_csv(index=False).replace("5,no", "5, No "),
-        "".join(f"{label}\t{sentence}\n" for sentence, label in FRAME.to_numpy()),
+        ("csv", FRAME.to_csv(index=False), {}),
+        ("csv", FRAME.to_csv(), {}),
+        ("csv", FRAME.to_csv(index=False, header=False), PLACES),
+        ("csv", FRAME.to_csv(index=False, header=["A", "B"]), {"text": ["a"], "label": "B"}),
+        ("csv", "\ufeff" + FRAME.to_csv(index=False, sep=";", lineterminator="\r\n"), {}),
+        ("csv", "\n" + FRAME.assign(id=7).to_csv(index=False) + ",,\n", {}),
+        ("csv", FRAME.to_csv(index=False).replace("5,no", "5, No "), {}),
+        ("tsv", "".join(f"{sentence}\t{label}\n" for sentence, label in FRAME.to_numpy()), PLACES),
+        ("jsonl", FRAME.to_json(orient="records", lines=True), {}),
     ],
 )
-def test_sentences_as_people_save_them(tmp_path, contents):
-    (tmp_path / "set.csv.gz").write_bytes(gzip.compress(contents.encode()))
-    texts, labels = sentences.read(tmp_path / "set.csv.gz")
+def test_sentences_as_people_save_them(tmp_path, name, contents, columns):
+    (path := tmp_path / f"set.{name}.gz").write_bytes(gzip.compress(contents.encode()))
+    texts, labels = sentences.read(path, **columns)
     assert {"text": texts, "label": labels.tolist()} == FRAME.to_dict("list")
 
 
+def test_pairs_of_sentences_from_parquet(tmp_path):
+    frame = pd.DataFrame({"question": ["a", "b", "c"], "sentence": "d", "label": [1, None, 0]})
+    frame.to_parquet(tmp_path / "set.parquet")
+    texts, labels = sentences.read(tmp_path / "set.parquet", ["question", "sentence"])
+    assert (texts, labels.tolist()) == ([("a", "d"), ("c", "d")], [1, 0])
+
+
+def test_semicolons_in_the_texts_do_not_split_them(tmp_path):
+    (tmp_path / "set.csv").write_text("text,label\na; b; c,1\nd; e,0\n")
+    assert sentences.read(tmp_path / "set.csv")[0] == ["a; b; c", "d; e"]
+
+
 def test_a_quote_in_a_raw_tsv_swallows_no_line_and_blank_cells_are_reported(tmp_path, capsys):
-    (tmp_path / "set.tsv").write_text('1\t"open\n\tno label\n0\t\n#N/A\tnor here\n0e0\tclosed"\n')
-    texts, labels = sentences.read(tmp_path / "set.tsv")
+    (tmp_path / "set.tsv").write_text('1\t"open\n\tno label\n0\t\nNA\tnor here\n0e0\tclosed"\n')
+    texts, labels = sentences.read(tmp_path / "set.tsv", ["2"], "1")
     assert (texts, labels.tolist()) == (['"open', 'closed"'], [1, 0])
-    assert "left out 3 row(s) with no text or no label, from line 2" in capsys.readouterr().err
+    assert "left out 3 row(s) with no text or no label, from row 2" in capsys.readouterr().err
+
+
+TEN = b"text,label\n" + b"".join(b"s %d,%d\n" % (i, i % 2) for i in range(10))
 
 
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
-        (b"text,label\nfine,1\nwell, no,0\n", "line 3 has 3 cells"),
-        (b"sentence1,sentence2,label\na,b,1\n", "line 1 has 3 cells.*`text` and `label`"),
-        (b'text,label\n"open,1\nb,0\n', "line 2 has a stray quote"),
-        ("a,1\nnaïve,0\n".encode("latin-1"), "line 2 is not UTF-8"),
+        (b"text,label\nwell, no,0\nfine,1\n", "2 fields in line 2, saw 3"),
+        (b"question,sentence,label\na,b,1\n", "text's column among 'question', 'sentence'.*--text"),
+        (b"text,label,category\na,b,1\n", "label's column among .*--label"),
+        (b"0,1\nfine,1\n", "among '0', '1'"),
+        (b"fine,1\n", "with no header"),
+        (b'text,label\n"open,1\nb,0\n', "EOF inside string"),
+        ("a,1\nnaïve,0\n".encode("latin-1"), "'utf-8' codec"),
         ("a,1\n".encode("utf-16"), "UTF-16"),
-        (b"".join(b"s %d,1\n" % i for i in range(10)) + b"c,one\n", "line 11 has the label 'one'"),
-        (b"just\nsentences\n", "no row has both"),
-        (b"", "no row has both"),
+        (TEN + b"c,one\n", "row 11 has the label 'one'"),
+        (TEN + b"Total,5\n", "last row alone has the label 5"),
+        (TEN + b"c,-1\nd,-1\n", "-1 often marks a row with none"),
+        (b"text,label\n", "no row has both"),
+        (b"", "No columns"),
     ],
 )
 def test_bad_sentence_file(tmp_path, contents, cause):

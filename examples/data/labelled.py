@@ -1,64 +1,116 @@
-"""CSV and TSV files with a text and a label on each row."""
+"""Tables with a text, or a pair of texts, and a label on each row."""
 
-import collections
 import contextlib
 import csv
 import io
 import re
 import sys
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from examples.data.dataset import read_text_bytes
 
 Label = int | str
-Rows = dict[int, list[str]]  # The cells of each row, by the line where it starts.
+Text = str | tuple[str, ...]
 
-_LABEL_NAMES = ("label", "labels", "class", "category", "target", "sentiment")
-_TEXT_NAMES = ("text", "sentence", "review", "content", "question")
-_MISSING = re.compile(r"nan|#?n/a|null|#[a-z/0]+[!?]")  # As pandas and spreadsheets write it.
-_SAMPLE = 2**16  # Characters that the separator is judged by.
+_USUAL = {
+    "text": {"text", "sentence", "review", "content", "question"},
+    "label": {"label", "labels", "class", "category", "target", "sentiment"},
+}
+_MISSING = re.compile(r"na|nan|#?n/a|null|#[a-z/0]+[!?]")  # As R, pandas and spreadsheets write it.
+_ASK = "Name them with --text and --label; in a file with no header, by their places from 1"
 
 
-def read_pairs(path: Path) -> list[tuple[str, Label]]:
+def read_pairs(
+    path: Path, text: Sequence[str] = (), label: str | None = None
+) -> list[tuple[Text, Label]]:
     """Each row's text and label. Rows that lack either are left out, with a note.
 
-    The labels are all integers, or else all lower-case strings.
+    `text` and `label` are the columns' names, or their places if the file has no header. The labels
+    are all integers, or else all lower-case strings.
     """
-    rows = _parse(_decode(read_text_bytes(path)))
-    header = next((line for line, row in list(rows.items())[:10] if _named_columns(row)), None)
-    if header:
-        width, (text, label) = len(rows[header]), _named_columns(rows[header])
-        rows = {line: row for line, row in rows.items() if line > header and row != rows[header]}
-    else:
-        width = 2
-    for line, row in rows.items():
-        if len(row) > width:
-            raise ValueError(
-                f"line {line} has {len(row)} cells, not {width}. Quote any text that holds the "
-                "separator, and if there are other columns, head the two `text` and `label`"
-            )
-        row += [""] * (width - len(row))
-    if not header:
-        text, label = _guess_columns(rows)
-        if header := _guess_header(rows, label):
-            _note(path, f"took line {header} for a header")
-            rows = {line: row for line, row in rows.items() if line > header}
-    cleaned = {line: _clean(row[label]) for line, row in rows.items() if row[text]}
-    labels = {line: value for line, value in cleaned.items() if value != ""}
+    by_place = bool(text and label) and all(name.isdecimal() for name in (*text, label or ""))
+    table = _read(path, header=not by_place).fillna("").astype(str).map(str.strip)
+    table.columns = [str(c + 1 if by_place else c).strip().lower() for c in table.columns]
+    table.index += 1
+    texts = [_column(table, name, "text") for name in text or [None]]  # type: ignore[list-item]
+    named = _column(table, label, "label")
+    if unused := [c for c in table if c not in (*texts, named) and not c.startswith("unnamed")]:
+        _note(path, f"left out the column(s) {', '.join(unused)}")
+    table = table[(table != "").any(axis=1)]
+    labels = {row: _clean(cell) for row, cell in table[named].items()}
+    complete = (table[texts] != "").all(axis=1)
+    labels = {row: value for row, value in labels.items() if value != "" and complete[row]}
     if not labels:
         raise ValueError("no row has both a text and a label")
-    if blank := rows.keys() - labels.keys():
-        _note(
-            path, f"left out {len(blank)} row(s) with no text or no label, from line {min(blank)}"
-        )
-    words = [line for line, value in labels.items() if isinstance(value, str)]
+    if blank := set(table.index) - set(labels):
+        _note(path, f"left out {len(blank)} row(s) with no text or no label, from row {min(blank)}")
+    words = _check_labels(labels)
+    rows = table.loc[list(labels), texts].itertuples(index=False, name=None)
+    return [
+        (row if len(row) > 1 else row[0], str(value) if words else value)
+        for row, value in zip(rows, labels.values(), strict=True)
+    ]
+
+
+def _read(path: Path, header: bool) -> pd.DataFrame:
+    """Goes by the file's suffix. A CSV file's separator is the one in its header."""
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if ".parquet" in suffixes or suffixes & {".jsonl", ".ndjson", ".json"}:
+        if not header:
+            raise ValueError("its columns have names: give those to --text and --label")
+        if ".parquet" in suffixes:
+            return pd.read_parquet(path).reset_index(drop=True).astype(object)
+        lines = io.BytesIO(read_text_bytes(path))
+        return pd.read_json(lines, lines=True, dtype=False).astype(object)
+    contents = read_text_bytes(path).decode().lstrip("\n")
+    first = contents.partition("\n")[0] if header else "\t" * (".tsv" in suffixes)
+    separator = max(",;\t", key=first.count)
+    # In most published TSV files a quote is just text.
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    # Given a header, pandas would take the first cells of a row that is too long for an index.
+    table = pd.read_csv(
+        io.StringIO(contents),
+        sep=separator,
+        header=None,
+        dtype=str,
+        na_filter=False,
+        quoting=quoting,
+    )
+    if not header:
+        return table
+    names = [name.strip('" ') or f"unnamed {i}" for i, name in enumerate(table.iloc[0])]
+    return table.iloc[1:].set_axis(names, axis=1).reset_index(drop=True)
+
+
+def _column(table: pd.DataFrame, name: str | None, kind: str) -> str:
+    """The column `name`, or else the only one that has a usual name for its `kind`."""
+    found = [c for c in table if (c == name.lower() if name else c in _USUAL[kind])]
+    if len(found) != 1:
+        wanted = f"the column {name!r}" if name else f"the {kind}'s column"
+        columns = ", ".join(repr(c[:30]) for c in table)
+        raise ValueError(f"cannot tell {wanted} among {columns}. {_ASK}")
+    return found[0]
+
+
+def _check_labels(labels: dict[Any, Label]) -> bool:
+    """Refuses labels that may not be classes. Says whether any is a word."""
+    words = [row for row, value in labels.items() if isinstance(value, str)]
+    *others, last = labels.values()
     if 0 < len(words) <= len(labels) / 10:
+        raise ValueError(f"row {words[0]} has the label {labels[words[0]]!r}, but most are numbers")
+    if -1 in labels.values() and 0 in labels.values():
         raise ValueError(
-            f"line {words[0]} has the label {rows[words[0]][label]!r}, but most are whole numbers"
+            "it has the labels 0 and -1, and -1 often marks a row with none. Blank those cells, or "
+            "give that class another number"
         )
-    return [(rows[line][text], str(value) if words else value) for line, value in labels.items()]
+    if len(others) >= 10 and last not in others and len(set(others)) <= len(others) / 2:
+        raise ValueError(f"its last row alone has the label {last!r}. Remove it if it is a total")
+    return bool(words)
 
 
 def _note(path: Path, message: str) -> None:
@@ -72,73 +124,3 @@ def _clean(cell: str) -> Label:
         if (number := float(label)).is_integer() and abs(number) < 2**31:
             return int(number)
     return "" if _MISSING.fullmatch(label) else label
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8") from None
-
-
-def _parse(contents: str) -> Rows:
-    """Splits by the first of tab and semicolon that nearly every row has, or else by commas."""
-    lines = re.sub(r'"[^"\t]*"', "", contents[:_SAMPLE]).split("\n")
-    filled = [line for line in lines if line.strip()]
-    shares = {c: sum(c in line for line in filled) / max(len(filled), 1) for c in "\t;,"}
-    separator = next(c for c in shares if shares[c] >= 0.8 * max(shares.values()))
-    if separator != "\t":
-        return _split(contents, delimiter=separator)
-    # Spreadsheets quote a TSV file's cells, but in most published ones a quote is just text.
-    try:
-        rows = _split(contents, delimiter="\t")
-        if not any("\t" in cell and "\n" in cell for row in rows.values() for cell in row):
-            return rows
-    except ValueError:
-        pass
-    return _split(contents, delimiter="\t", quoting=csv.QUOTE_NONE)
-
-
-def _split(contents: str, **dialect: Any) -> Rows:
-    """The rows that are not empty, without spaces round their cells or empty cells at the end."""
-    reader = csv.reader(io.StringIO(contents), strict=True, skipinitialspace=True, **dialect)
-    rows, line = {}, 1
-    try:
-        for cells in reader:
-            row = [cell.strip() for cell in cells]
-            while row and not row[-1]:
-                row.pop()
-            if row:
-                rows[line] = row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line} has a stray quote or an overlong cell ({error})") from None
-    return rows
-
-
-def _named_columns(row: list[str]) -> tuple[int, ...]:
-    """The places of the text and the label, if this row is a header that names both."""
-    cells = [cell.lower() for cell in row]
-    found = [[cells.index(n) for n in names if n in cells] for names in (_TEXT_NAMES, _LABEL_NAMES)]
-    return tuple(places[0] for places in found) if all(found) else ()
-
-
-def _guess_columns(rows: Rows) -> tuple[int, int]:
-    """Of two columns, the labels have fewer distinct values, or else are the shorter."""
-
-    def variety(column: int) -> tuple[int, int]:
-        cells = [row[column] for row in rows.values()]
-        return len(set(cells)), sum(map(len, cells))
-
-    return (0, 1) if variety(0) > variety(1) else (1, 0)
-
-
-def _guess_header(rows: Rows, label: int) -> int | None:
-    """The first full row is a header if it has a word for a label that no other row has."""
-    counts = collections.Counter(_clean(row[label]) for row in rows.values())
-    for line, row in rows.items():
-        if all(row):
-            name = _clean(row[label])
-            return line if name and isinstance(name, str) and counts[name] == 1 else None
-    return None

@@ -14,9 +14,15 @@ import numpy as np
 from examples.data.dataset import DataError, reading
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SECOND = 2**24  # Added to the ids of the second text of a pair.
 
 _EXPECTED = f"a BERT model with config.json, model.safetensors and tokenizer.json, such as {MINILM}"
-_SUPPORTED = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
+_SUPPORTED = {
+    "model_type": "bert",
+    "hidden_act": "gelu",
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+}
 _DENSE = {
     "query": "attention.self.query",
     "key": "attention.self.key",
@@ -56,7 +62,8 @@ class Bert(NamedTuple):
     def encode(self, params: Any, tokens: jax.Array, adapters: Any = None) -> jax.Array:
         """Maps tokens `(batch, length)` to the mean of their features, `(batch, width)`."""
         present, tables = tokens != self.padding, params["embeddings"]
-        x = tables["words"][tokens] + tables["positions"][: tokens.shape[1]] + tables["types"][0]
+        types, words = jnp.divmod(jnp.maximum(tokens, 0), SECOND)
+        x = tables["words"][words] + tables["positions"][: tokens.shape[1]] + tables["types"][types]
         x = self._norm(tables["norm"], x)
         for i, layer in enumerate(params["layers"]):
             x = self._layer(layer, adapters[i] if adapters else {}, x, present)
@@ -125,7 +132,9 @@ def _convert(config: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[Ber
             for i in range(config["num_hidden_layers"])
         ],
     }
-    bert = Bert(config["hidden_size"], config["num_attention_heads"], config["layer_norm_eps"])
+    bert = Bert(
+        config["hidden_size"], config["num_attention_heads"], config.get("layer_norm_eps", 1e-12)
+    )
     return bert, jax.tree.map(lambda array: jnp.asarray(array, jnp.float32), params)
 
 
