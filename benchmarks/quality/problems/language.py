@@ -11,7 +11,7 @@ from examples.data import text
 
 
 class Bytes(Setup):
-    """Scored by the next byte's loss. `options` are those of `ByteTransformer`."""
+    """Each of the four bytes' losses counts. `options` are those of `ByteTransformer`."""
 
     num_tasks = 4
 
@@ -46,6 +46,3 @@ class Bytes(Setup):
 
     def losses(self, params: Any, z: Any, batch: Any) -> jax.Array:
         return self._model(params).losses(z, batch)
-
-    def scores(self, params: Any, z: Any, batch: Any) -> jax.Array:
-        return self.losses(params, z, batch)[:1]
