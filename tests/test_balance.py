@@ -47,9 +47,9 @@ def test_conflicts_are_resolved_above_a_floor(num_tasks):
 @pytest.mark.parametrize(
     ("heads", "fall", "ratio"),
     [
-        (lambda p, z: p * z, 4, 4),
-        (lambda p, z: [p[0] * z[0], p[1] * z[1]], 4, 4),
-        (lambda p, z: p * z, 1000, 8),
+        (lambda p, z: p * z, 1.5, 1.5),
+        (lambda p, z: [p[0] * z[0], p[1] * z[1]], 1.5, 1.5),
+        (lambda p, z: p * z, 1000, 2),
         (lambda p, z: z, 8, 8**-0.25),
         (lambda p, z: p.sum() * z, 8, 8**-0.25),
     ],

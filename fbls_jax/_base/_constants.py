@@ -11,8 +11,9 @@ FEWEST_NORMS = 3
 FADE = 0.25
 """A task's share falls by this power of its gradient's fall. At 0, tasks that pull one output
 apart would be at rest anywhere between their optima."""
-LEAD = 1 / 8
-"""However far ahead a task is, it counts as this far, and so draws at most an eightfold share."""
+LEAD = 1 / 2
+"""However far ahead a task is, it counts as this far, and so draws at most a double share. With
+more, a long run starves the hard tasks."""
 CONFLICT = 0.9
 """The part of a negative correlation that is made up for, so opposite tasks get tenfold shares."""
 SURVEY_STEPS = 10

@@ -40,6 +40,6 @@ def shares(
     # That feeds itself, so a task stays out as far as it is opposed, or lags for being rare.
     stakes = jnp.where(mask & own_head, history.presence / relief, 0)
     behind = jnp.maximum(left * reciprocal(left.max(where=stakes > 0, initial=0)), _constants.LEAD)
-    claims = stakes / behind  # For squared errors, this gives the gradient of Σ log Lₜ.
+    claims = stakes / behind  # For squared errors, this leans to the gradient of Σ log Lₜ.
     drawn = (stakes * faded).sum() * claims * reciprocal(claims.sum())
     return relief * ((1 - stakes) * faded + drawn)
