@@ -24,6 +24,8 @@ GRAM_MEMORY = 100
 """Correlations are noisier than norms, and change more slowly."""
 PRESENCE_MEMORY = 1000
 """Spans several visits of a task that is labelled in one batch of a few hundred."""
+RARITY = 10.0
+"""A rare task's batch of this weight doubles Adam's second moment, and no more."""
 LARGEST_NORM = 20.0
 """In running means. A gradient beyond this is a bad batch, and is clipped."""
 NOISE_PROBE = 2.0**-10

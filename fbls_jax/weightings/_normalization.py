@@ -80,8 +80,12 @@ class GradientHistory(NamedTuple):
         return jnp.where(self.peak_norms > 0, jnp.minimum(self.mean_norms / self.peak_norms, 1), 1)
 
     def rarity(self) -> jax.Array:
-        """The factor that gives a rare task the same mean square over a run as any other."""
-        return jax.lax.rsqrt(jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY))
+        """The factor that gives a rare task as much pull over a run as any other, up to a limit.
+
+        Past that it gives the same mean square, or one batch would swamp Adam's second moment.
+        """
+        presence = jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY)
+        return jnp.maximum(jnp.minimum(1 / presence, _constants.RARITY), jax.lax.rsqrt(presence))
 
     def correlations(self) -> jax.Array:
         """The running Gram matrix, with a unit diagonal. A task not yet seen is uncorrelated."""
@@ -92,10 +96,11 @@ class GradientHistory(NamedTuple):
         """Shifts weight from tasks whose gradients have fallen from their peak, and to rare tasks.
 
         A task that is all but solved would push as hard as any, and could pin the model to a
-        trivial solution of its own.
+        trivial solution of its own. A rare one gets the same mean square over a run as any other.
         """
         faded = weights * jnp.sqrt(self.left())
-        return faded * abs(weights).sum() * reciprocal(abs(faded).sum()) * self.rarity()
+        faded *= abs(weights).sum() * reciprocal(abs(faded).sum())
+        return faded * jax.lax.rsqrt(jnp.maximum(self.presence, 1 / _constants.PRESENCE_MEMORY))
 
 
 def instant_scales(
