@@ -59,6 +59,8 @@ def main() -> None:
         params, opt_state = init()
         for count in range(args.steps):
             params, opt_state, losses = step(params, opt_state, *draw(count))
+            if count % 8 == 0:  # A long queue of collectives can deadlock CPU devices.
+                jax.block_until_ready(params)
     if jax.process_index() == 0:
         print(f"{jax.process_count()} process(es), {jax.device_count()} device(s)")
         for task, loss in enumerate(losses.tolist()):

@@ -124,5 +124,6 @@ def run_sharded(tx, params, batch, mode, steps, specs=None, **kwargs):
         compiled = jax.jit(fn).lower(params, state, batch).compile()
         for _ in range(steps):
             carry = jax.device_put((params, state), compiled.input_shardings[0][:2])
-            params, state, _ = compiled(*carry, batch)
+            # A long queue of collectives can deadlock simulated CPU devices, and XLA then aborts.
+            params, state, _ = jax.block_until_ready(compiled(*carry, batch))
     return params, compiled.as_text()
