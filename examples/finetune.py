@@ -1,4 +1,4 @@
-"""Fine-tunes a Hugging Face BERT encoder on several sentence tasks, each with its own data set.
+"""Fine-tunes a Hugging Face BERT or GPT-2 on several sentence tasks, each with its own data set.
 
 Give a CSV, TSV, JSON Lines or Parquet file of texts and labels for each task. With none, it makes
 three tasks from the docstrings and error messages of Python's standard library.
@@ -19,7 +19,7 @@ import optax
 import fbls_jax as fb
 from examples.data import docstrings, sentences
 from examples.data.dataset import DataError
-from examples.networks import bert
+from examples.networks import encoder, hub
 from examples.training import compare, flags, plots, run_main
 from examples.training.adam import Adam
 from examples.training.monitor import Monitor
@@ -35,20 +35,20 @@ def split_weights(args: Any, base: Any, tasks: Tasks) -> tuple[Any, Any]:
         shape = base["embeddings"]["words"].shape[1], len(task.classes)
         heads[name] = {"kernel": 0.02 * jax.random.normal(k, shape), "bias": jnp.zeros(shape[1])}
     if args.lora:
-        return {"heads": heads, "adapters": bert.init_adapters(key, base, args.lora)}, base
+        return {"heads": heads, "adapters": encoder.init_adapters(key, base, args.lora)}, base
     if args.freeze is None:
         return {"heads": heads, **base}, {}
     lower, upper = base["layers"][: args.freeze], base["layers"][args.freeze :]
     return {"heads": heads, "layers": upper}, base | {"layers": lower}
 
 
-def encode(model: bert.Bert, params: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
+def encode(model: hub.Encoder, params: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
     layers = frozen.get("layers", []) + params.get("layers", [])
     return model.encode(frozen | params | {"layers": layers}, tokens, params.get("adapters"))
 
 
 def train(
-    args: Any, model: bert.Bert, base: Any, tasks: Tasks, monitor: Monitor, adam: Adam | None
+    args: Any, model: hub.Encoder, base: Any, tasks: Tasks, monitor: Monitor, adam: Adam | None
 ) -> Any:
     params, frozen = split_weights(args, base, tasks)
     params = jax.tree.map(jnp.copy, params)  # The step reuses its input's memory.
@@ -93,7 +93,7 @@ def train(
     return params
 
 
-def load(args: Any) -> tuple[bert.Bert, Any, Tasks]:
+def load(args: Any) -> tuple[hub.Encoder, Any, Tasks]:
     """Returns the architecture, its weights and the tasks, each named after its file."""
     names = [path.name.split(".")[0] for path in args.data]
     if len(set(names)) < len(names):
@@ -102,13 +102,13 @@ def load(args: Any) -> tuple[bert.Bert, Any, Tasks]:
         raise DataError(f"--text names {len(args.text)} columns: give one, or two for a pair.")
     read = functools.partial(sentences.read, text=args.text or (), label=args.label)
     sets: Any = dict(zip(names, map(read, args.data), strict=True)) or docstrings.load()
-    model, base = bert.load(args.model)
+    model, base = hub.load(args.model)
     model = model._replace(padding=-1)  # In some vocabularies 0 is a real token.
     if args.length > (most := len(base["embeddings"]["positions"])):
         raise DataError(f"--length is {args.length}, but {args.model} reads {most} tokens at most.")
     if (args.freeze or 0) >= (depth := len(base["layers"])):
         raise DataError(f"--freeze must leave one of the {depth} layers of {args.model} to train.")
-    tasks, tokenizer = {}, bert.fetch(args.model, "tokenizer.json")
+    tasks, tokenizer = {}, hub.fetch(args.model, "tokenizer.json")
     for name, (texts, labels) in sets.items():
         tokens = sentences.tokenize(tokenizer, texts, args.length, model.padding)
         tasks[name] = sentences.make_task(name, tokens, labels, args.held_back)
@@ -121,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, nargs="+", default=[], help="a file for each task")
     parser.add_argument("--text", nargs="+", help="its column, or two for a pair")
     parser.add_argument("--label", help="its column. With no header, give both as places from 1")
-    parser.add_argument("--model", default=bert.MINILM, help="a name on the hub, or a folder")
+    parser.add_argument("--model", default=hub.MINILM, help="a name on the hub, or a folder")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--freeze", type=flags.whole, metavar="N", help="freeze the embeddings and N layers")
     add("--lora", type=flags.count, metavar="RANK", help="train only adapters and the heads")

@@ -22,7 +22,7 @@ from benchmarks.quality.soap import scale_by_soap
 from examples.data import sentences
 from examples.data.dataset import DataError
 from examples.data.pdes import EQUATIONS
-from examples.networks import bert
+from examples.networks import encoder, hub
 from examples.networks.resnet import ResNet18
 
 POINTS = np.random.default_rng(0).random((64, 2))
@@ -131,10 +131,10 @@ def _bert(w, ids):
 
 def test_bert_reads_a_folder_ignores_padding_and_starts_lora_unchanged(tmp_path):
     weights = _save_bert(tmp_path)
-    model, params = bert.load(tmp_path)
+    model, params = hub.load(tmp_path)
     tokens = np.array([[3, 7, 1, 0, 0], [2, 2, 9, 10, 4]])
     expected = [_bert(weights, row[row > 0]) for row in tokens]
-    for adapters in (None, bert.init_adapters(jax.random.key(0), params, 2)):
+    for adapters in (None, encoder.init_adapters(jax.random.key(0), params, 2)):
         z = jax.jit(model.encode)(params, tokens, adapters)
         np.testing.assert_allclose(z, expected, atol=1e-4)
 

@@ -19,7 +19,7 @@ import fbls_jax as fb
 from examples import finetune, pinn, reinforcement
 from examples.data import mdps, sentences, text
 from examples.data.dataset import DataError
-from examples.networks import bert
+from examples.networks import encoder, hub
 from examples.training import compare
 from examples.training.adam import Adam, tune
 from examples.training.monitor import Monitor
@@ -128,7 +128,7 @@ def test_finetuning_learns_users_files_and_saves_the_weights(
     [(None, None, {"embeddings", "layers"}), (1, None, {"layers"}), (None, 2, {"adapters"})],
 )
 def test_each_way_to_finetune_starts_as_the_pretrained_model(model, freeze, lora, trained):
-    network, base = bert.load(model)
+    network, base = hub.load(model)
     base["layers"].append(jax.tree.map(np.negative, base["layers"][0]))
     args = argparse.Namespace(freeze=freeze, lora=lora, seed=0)
     params, frozen = finetune.split_weights(args, base, {})
@@ -142,7 +142,7 @@ def test_tokens_are_cut_and_padded(model):
     tokens = sentences.tokenize(model / "tokenizer.json", ["cat", "a b c d"], 4, padding=-1)
     assert tokens.tolist() == [[0, 5, 1, -1], [0, 7, 8, 1]]
     (pair,) = sentences.tokenize(model / "tokenizer.json", [("a b c d", "cat")], 6)
-    assert pair.tolist() == [0, 7, 8, 1, bert.SECOND + 5, bert.SECOND + 1]
+    assert pair.tolist() == [0, 7, 8, 1, encoder.SECOND + 5, encoder.SECOND + 1]
 
 
 @pytest.mark.parametrize(

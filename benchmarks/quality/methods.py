@@ -19,6 +19,7 @@ class Setting(NamedTuple):
     problem: Problem
     params: Any
     num_tasks: int
+    penalties: tuple[int, ...]
     steps: int
     decay: bool
     rate: Any
@@ -57,6 +58,7 @@ class Method(NamedTuple):
       decay: whether it may follow a decaying schedule.
       knob: its own option, which is tuned too.
       mix: `mix(num_tasks, knob)` gives weights, and the losses' weighted sum is its only task.
+      averaged: `averaged(opt_state, params)` gives the parameters to score.
     """
 
     build: Callable[[Setting], optax.GradientTransformation]
@@ -67,6 +69,7 @@ class Method(NamedTuple):
     decay: bool = True
     knob: Knob | None = None
     mix: Callable[[int, Any], Any] | None = None
+    averaged: Callable[[Any, Any], Any] = lambda _, params: params
 
     def balances(self, problem: Problem) -> bool:
         """Whether the losses are balanced by their gradients' norms before they are summed."""
@@ -97,13 +100,30 @@ def _rival(build: Callable[[Setting], Any], which_rate: int, has_b2: bool = True
 
 def _fbls(s: Setting, **options: Any) -> optax.GradientTransformation:
     schedule = [s.cosine()] if s.decay else []
-    return fb.fbls(s.num_tasks, *schedule, **options)
+    return fb.fbls(s.num_tasks, *schedule, penalties=s.penalties, **options)
 
 
 RIVALS = {
     "adam": _rival(_adam, 0)._replace(periods=(25, 100, 400, 1600)),
     "muon": _rival(_muon, 1, has_b2=False),
     "soap": _rival(_soap, 1),
+}
+
+
+def _schedule_free(s: Setting) -> optax.GradientTransformation:
+    return optax.contrib.schedule_free_adamw(s.rate, max(s.steps // 20, 1), b2=s.b2)
+
+
+def _prodigy(s: Setting) -> optax.GradientTransformation:
+    return optax.contrib.prodigy(s._replace(rate=1.0).schedule(), safeguard_warmup=True)
+
+
+# Prodigy needs no rate. ScheduleFree needs no schedule, and its rate is tuned as Adam's is.
+RATE_FREE = {
+    "prodigy": _rival(_prodigy, 0, has_b2=False)._replace(start=None),
+    "schedule_free": _rival(_schedule_free, 0, has_b2=False)._replace(
+        averaged=lambda state, params: optax.contrib.schedule_free_eval_params(state[1], params)
+    ),
 }
 
 PUBLISHED = {
@@ -183,7 +203,7 @@ WEIGHTINGS = {
 def load_methods(plugins: Sequence[str] = ()) -> dict[str, Method]:
     """Every method, with the `METHODS` of the modules `plugins`, and a `_no_schedule` of each."""
     methods = {**RIVALS, "fbls": Method(_fbls), **ABLATIONS, **PUBLISHED, **WEIGHTINGS}
-    methods |= FIXED_WEIGHTS
+    methods |= FIXED_WEIGHTS | RATE_FREE
     for plugin in plugins:
         methods |= importlib.import_module(plugin).METHODS
     return methods | {f"{name}_no_schedule": m._replace(decay=False) for name, m in methods.items()}

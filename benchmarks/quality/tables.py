@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from benchmarks.quality.methods import ABLATIONS, PUBLISHED, WEIGHTINGS
+from benchmarks.quality.methods import ABLATIONS, PUBLISHED, RATE_FREE, WEIGHTINGS
 from benchmarks.quality.problems.base import Problem
 from benchmarks.quality.store import Entry, Store
 
@@ -90,6 +90,11 @@ def ablation(problem: Problem, subjects: Sequence[str]) -> Columns:
     return {f"`{name}`": Column(Entry(name)) for name in (*subjects, *ABLATIONS)}
 
 
+def rate_free(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """The optimisers that need no rate or no schedule, over tuned Adam."""
+    return {f"`{name}`": Column(Entry(name)) for name in (*subjects, *RATE_FREE)}
+
+
 def published(problem: Problem, subjects: Sequence[str]) -> Columns:
     """The published multi-task methods, tuned, over tuned Adam."""
     return {f"`{name}`": Column(Entry(name)) for name in PUBLISHED}
@@ -104,5 +109,15 @@ def weightings(problem: Problem, subjects: Sequence[str]) -> Columns:
 
 TABLES: dict[str, Callable[[Problem, Sequence[str]], Columns]] = {
     table.__name__: table
-    for table in (default, cost, no_schedule, longer, units, ablation, published, weightings)
+    for table in (
+        default,
+        cost,
+        no_schedule,
+        longer,
+        units,
+        ablation,
+        rate_free,
+        published,
+        weightings,
+    )
 }

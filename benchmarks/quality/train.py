@@ -39,7 +39,8 @@ class Trainer:
 
         def build(run: Run) -> optax.GradientTransformation:
             def at(rate: Any, b2: Any, knob: Any) -> optax.GradientTransformation:
-                return method.build(Setting(problem, shapes, tasks, steps, decay, rate, b2, knob))
+                fixed = problem, shapes, tasks, () if method.mix else setup.penalties, steps, decay
+                return method.build(Setting(*fixed, rate, b2, knob))
 
             in_state = method.start and not method.summed
             return (optax.inject_hyperparams(at) if in_state else at)(run.rate, run.b2, run.knob)
@@ -55,7 +56,8 @@ class Trainer:
 
         def draw(data: Any, params: Any, stream: Any) -> Any:
             key = jax.random.fold_in(jax.random.wrap_key_data(stream[0]), stream[1])
-            return setup.draw(data, params, key, stream[1] / steps), (stream[0], stream[1] + 1)
+            batch = setup.draw(data, params, key, stream[1] / steps)
+            return batch, (stream[0], stream[1] + setup.epochs)
 
         def scores(params: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
             z, _ = step_fns.encode(setup, params, variables, batch, run, train=False)
@@ -66,6 +68,7 @@ class Trainer:
             self.step = step_fns.summed_step(setup, build)
         else:
             self.step = step_fns.multi_task_step(setup, build, method.mix)
+        self.averaged = method.averaged
         self._warm_up = min(steps, 2 if method.summed else _WARM_UP)
 
     def compile(self) -> None:
@@ -106,7 +109,8 @@ class Trainer:
             stride, kept = max(steps // _CURVE_POINTS, 1), []
             start = time.perf_counter()
             for index in range(steps):
-                batch, stream = self.draw(self.data, params, stream)
+                if index % self.setup.epochs == 0:
+                    batch, stream = self.draw(self.data, params, stream)
                 if self.balanced and index % period == 0:
                     variables["weights"] = step_fns.balance(
                         self.setup, params, variables, batch, run
@@ -119,6 +123,7 @@ class Trainer:
                     kept.append((index + 1 + (steps - 1 - index) % stride, losses))
             jax.block_until_ready(params)
             seconds = time.perf_counter() - start
+            params = self.averaged(opt_state, params)
             scores = {
                 name: np.mean([self.scores(params, variables, b, run) for b in split[:batches]], 0)
                 for name, split in self.splits.items()

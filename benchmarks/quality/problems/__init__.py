@@ -1,17 +1,21 @@
 """The problems, roughly from the cheapest: `SMALL` for two cores, and `LARGE` for a GPU."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from benchmarks.quality.problems import chemistry, datasets
-from benchmarks.quality.problems.base import Problem, Sources
+from benchmarks.quality.problems.adversarial import Domains
+from benchmarks.quality.problems.base import Problem, Sources, Unsplit
 from benchmarks.quality.problems.images import Cifar
 from benchmarks.quality.problems.language import Bytes
 from benchmarks.quality.problems.physics import Physics
+from benchmarks.quality.problems.policy import PPO
 from benchmarks.quality.problems.pretrained import Sentences
 from benchmarks.quality.problems.reinforcement import QLearning
+from benchmarks.quality.problems.sines import Picture
 from benchmarks.quality.problems.supervised import (
     Supervised,
     binary,
@@ -19,6 +23,7 @@ from benchmarks.quality.problems.supervised import (
     classes,
     squares,
 )
+from benchmarks.quality.problems.transfer import Transfer
 from examples.data import census, periodic, sarcos
 from examples.data.dataset import Arrays
 from examples.data.pdes import EQUATIONS
@@ -75,13 +80,28 @@ def _bytes(
     return Problem(lambda _: Bytes(*shape, **variant), steps, rates, held_out)
 
 
-def _minilm(batch: int, length: int, held_back: int, steps: int, lora: bool) -> Problem:
-    rate = 4.6e-3 if lora else 2.2e-4
+def _sentences(
+    sizes: tuple[int, int, int], steps: int, lora: bool = False, gpt2: bool = False
+) -> Problem:
+    """`sizes` is the batch, the length and the number held back."""
+    rate = 4.6e-3 if lora else 1e-3 if gpt2 else 2.2e-4
     return Problem(
-        lambda s: Sentences(s, batch, length, held_back, lora),
-        steps,
-        (rate, rate),
-        weight_decay=0.01,
+        lambda s: Sentences(s, *sizes, lora, gpt2), steps, (rate, rate), weight_decay=0.01
+    )
+
+
+def _unsplit(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, load=lambda sources: Unsplit(problem.load(sources)))
+
+
+def _few_digits(size: int, redrawn: float) -> Problem:
+    return _supervised(
+        lambda s: datasets.few_digits(s.folder("data") / "mnist", size, redrawn),
+        Net(relu(64, 64), [(10,), (4,)]),
+        classes,
+        64,
+        3000,
+        1e-3,
     )
 
 
@@ -116,6 +136,8 @@ def _variants(shape: tuple[int, int, int, int]) -> dict[str, Problem]:
 
 _SMALL_BYTES = (128, 4, 64, 16)
 _BYTES_128 = _bytes(_SMALL_BYTES, 1000, (1e-3, 4.6e-3))
+_GPT2 = _sentences((8, 24, 500), 100, gpt2=True)
+_SINES = Problem(lambda s: Picture(s.folder("data") / "cifar-10"), 1000, (1e-3, 1e-3))
 
 SMALL = {
     "sarcos": _supervised(
@@ -139,6 +161,12 @@ SMALL = {
         lambda _: datasets.conflicting(), Net(tanh(64, 32), [(1,)]), squares, 64, 2000, 0.022
     ),
     "q_learning": Problem(lambda _: QLearning(), 4000, (4.6e-4, 4.6e-4), decay=False),
+    "ppo": Problem(lambda _: PPO(), 1600, (4.6e-3, 4.6e-3)),
+    "adversarial": Problem(lambda s: Domains(s.folder("data")), 2000, (2.2e-3, 2.2e-3)),
+    "sines": _SINES,
+    "sines_unsplit": _unsplit(_SINES),
+    "noisy_labels": _few_digits(2000, 0.2),
+    "small_data": _few_digits(500, 0),
     "census": _supervised(
         lambda s: census.load(s.folder("data") / "census-income.test.xz"),
         Net(relu(32, 32), [(16, 1)] * 2),
@@ -201,7 +229,9 @@ SMALL = {
     ),
     "allen_cahn_64": _pde("allen_cahn", 64, 4, 256, 2000, 0.01),
     "kdv_64": _pde("kdv", 64, 4, 256, 2000, 0.01, held_out=True),
+    "allen_cahn_128": _pde("allen_cahn", 128, 4, 256, 1000, 4.6e-3),
     "allen_cahn_256": _pde("allen_cahn", 256, 4, 256, 1000, 4.6e-3),
+    "allen_cahn_384": _pde("allen_cahn", 384, 4, 256, 1000, 4.6e-3),
     "kdv_256": _pde("kdv", 256, 4, 256, 1000, 4.6e-3, held_out=True),
     "bytes_32": _bytes((32, 2, 32, 16), 1000, (0.01, 0.01)),
     "bytes_64": _bytes((64, 3, 32, 16), 1000, (4.6e-3, 0.01)),
@@ -222,8 +252,14 @@ SMALL = {
     **_variants((64, 3, 32, 16)),
     "bytes_128": _BYTES_128,
     "resnet": _resnet(8, 32, 600, (0.01, 0.01)),
-    "minilm_lora": _minilm(8, 32, 500, 150, lora=True),
-    "minilm": _minilm(8, 32, 500, 150, lora=False),
+    "resnet_pretrained": Problem(
+        lambda s: Transfer(s.folder("data") / "cifar-10"), 100, (4.6e-4, 4.6e-4), weight_decay=0.01
+    ),
+    "gpt2_lora": _sentences((8, 24, 500), 100, lora=True, gpt2=True),
+    "gpt2": _GPT2,
+    "gpt2_unsplit": _unsplit(_GPT2),
+    "minilm_lora": _sentences((8, 32, 500), 150, lora=True),
+    "minilm": _sentences((8, 32, 500), 150),
 }
 
 LARGE = {
@@ -233,8 +269,8 @@ LARGE = {
     "helmholtz": _pde("helmholtz", 128, 4, 1024, 6000, 4.6e-3),
     "wave": _pde("wave", 128, 4, 1024, 6000, 4.6e-3),
     "kovasznay": _pde("kovasznay", 128, 4, 1024, 6000, 4.6e-3, held_out=True),
-    "minilm_lora": _minilm(32, 48, 1000, 600, lora=True),
-    "minilm": _minilm(32, 48, 1000, 600, lora=False),
+    "minilm_lora": _sentences((32, 48, 1000), 600, lora=True),
+    "minilm": _sentences((32, 48, 1000), 600),
     "resnet": _resnet(64, 128, 2000, (2.2e-3, 4.6e-3)),
     "bytes_384": _bytes((384, 6, 256, 32), 1500, (2.2e-3, 2.2e-3)),
     "bytes_768": _bytes((768, 12, 256, 32), 800, (4.6e-4, 1e-3), held_out=True),

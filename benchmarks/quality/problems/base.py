@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 
 from examples.data.dataset import DataError
-from examples.networks.bert import MINILM
+from examples.networks.hub import MINILM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Setup(abc.ABC):
       validation, test: batches of one shape, over which `scores` is averaged.
       has_encoder: if not, the latent is `None` and every parameter is shared.
       precision: of the matrix products.
+      penalties: the losses that are no tasks.
+      epochs: the steps that each batch is used for.
     """
 
     num_tasks: int
@@ -43,6 +45,8 @@ class Setup(abc.ABC):
     test: Sequence[Any]
     has_encoder = True
     precision: str | None = None
+    penalties: tuple[int, ...] = ()
+    epochs = 1
 
     @abc.abstractmethod
     def init(self, data: Any, key: jax.Array) -> tuple[Any, dict[str, Any]]:
@@ -92,3 +96,25 @@ class Problem:
     long: bool = False
     single_tasks: int = 0
     two_terms: bool = False
+
+
+class Unsplit(Setup):
+    """The same as one function, with no latent marked."""
+
+    has_encoder = False
+
+    def __init__(self, inner: Setup) -> None:
+        self.inner, self.num_tasks, self.data = inner, inner.num_tasks, inner.data
+        self.validation, self.test = inner.validation, inner.test
+
+    def init(self, data: Any, key: jax.Array) -> tuple[Any, dict[str, Any]]:
+        return self.inner.init(data, key)
+
+    def draw(self, data: Any, params: Any, key: jax.Array, progress: jax.Array) -> Any:
+        return self.inner.draw(data, params, key, progress)
+
+    def losses(self, params: Any, z: Any, batch: Any) -> jax.Array:
+        return self.inner.losses(params, self.inner.encode(params, {}, batch, True)[0], batch)
+
+    def scores(self, params: Any, z: Any, batch: Any) -> jax.Array:
+        return self.inner.scores(params, self.inner.encode(params, {}, batch, False)[0], batch)

@@ -11,7 +11,8 @@ def _split(inputs: np.ndarray, targets: np.ndarray) -> tuple[Arrays, Arrays]:
     return Arrays(inputs[8192:], targets[8192:]), Arrays(inputs[:8192], targets[:8192])
 
 
-def _images(folder: Path) -> tuple[Arrays, ...]:
+def images(folder: Path) -> tuple[Arrays, ...]:
+    """The training and test images of IDX files."""
     from examples.data import idx  # It needs mlxtend, which no large problem does.
 
     return idx.load(folder)
@@ -32,7 +33,7 @@ def top_half(folder: Path) -> tuple[Arrays, ...]:
         bottom = images[:, 14:].reshape(-1, 7, 2, 14, 2).mean((2, 4)).reshape(len(images), -1)
         return Arrays(images[:, :14], np.column_stack([split.targets, bottom]).astype(np.float32))
 
-    return tuple(map(convert, _images(folder)))
+    return tuple(map(convert, images(folder)))
 
 
 def one_against_rest(folder: Path) -> tuple[Arrays, ...]:
@@ -41,7 +42,7 @@ def one_against_rest(folder: Path) -> tuple[Arrays, ...]:
             split.inputs.reshape(-1, 14, 2, 14, 2).mean((2, 4), np.float32) / 255,
             np.eye(10, dtype=np.float32)[split.targets],
         )
-        for split in _images(folder)
+        for split in images(folder)
     )
 
 
@@ -89,3 +90,18 @@ def clicks(rows: int, size: int) -> tuple[Arrays, Arrays]:
     logits = np.tanh(factors @ rng.normal(size=(16, 16)) / 4) @ rng.normal(size=(16, 3))
     labels = logits + rng.logistic(size=logits.shape) > np.array([0, 2, 4])
     return _split(ids, labels.astype(np.float32))
+
+
+def few_digits(folder: Path, size: int, redrawn: float) -> tuple[Arrays, Arrays]:
+    """`size` small digits. One task is the digit, and one its quartile of ink.
+
+    The part `redrawn` of the training labels is replaced at random.
+    """
+    rng, splits = np.random.default_rng(0), []
+    for split, rows, noise in zip(images(folder), (size, None), (redrawn, 0), strict=True):
+        x = split.inputs[:rows].reshape(-1, 14, 2, 14, 2).mean((2, 4), np.float32) / 255
+        ink = x.sum((1, 2)).argsort().argsort() * 4 // len(x)
+        y = np.stack([split.targets[:rows], ink], axis=1)
+        y = np.where(rng.random(y.shape) < noise, rng.integers((10, 4), size=y.shape), y)
+        splits.append(Arrays(x, y.astype(np.int32)))
+    return splits[0], splits[1]
