@@ -36,6 +36,7 @@ def fbls(
     max_learning_rate: float = _constants.MAX_LEARNING_RATE,
     clip: float | None = None,
     search_every: int = 16,
+    weight_dimension_numbers: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The default for mini-batch training. It needs no learning rate and no loss weights.
 
@@ -68,6 +69,7 @@ def fbls(
         clip: the largest global norm of the combined gradient. By default 1 under a weighting that
             reads the losses. The others clip by running norms whatever this is.
         search_every: the steps between searches, after the first 16.
+        weight_dimension_numbers: each kernel's axes, as for `scale_by_matrix_adam`.
 
     Returns:
         A transformation, called as `update(jac, state, params)`. See `multitask`.
@@ -106,9 +108,9 @@ def fbls(
         raise ValueError("priorities belong to the default balance: leave out weighting=.")
     rule = optax.chain(
         optax.identity() if clip is None else optax.clip_by_global_norm(clip),
-        optimizer or scale_by_matrix_adam(pretrained=pretrained),
+        optimizer or scale_by_matrix_adam(weight_dimension_numbers=weight_dimension_numbers),
         decay_moving_weights(weight_decay, mask),
-        scale_by_initial_size(),
+        scale_by_initial_size(weight_dimension_numbers),
         scale_by_multipliers(multipliers),
         optax.scale(-1),
     )
@@ -117,7 +119,7 @@ def fbls(
         max_learning_rate=max_learning_rate,
         max_backtracking_steps=_constants.TRIALS,
         latent_radius=_constants.RADIUS,
-        pretrained_radius=_constants.PRETRAINED_RADIUS,
+        pretrained_radius=_constants.RADIUS,
         pretrained=pretrained,
         schedule=warmup_schedule(schedule, warmup_steps),
     )

@@ -1,7 +1,7 @@
 """Loading optimiser state that an earlier release saved."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,12 @@ import numpy as np
 import optax
 
 from fbls_jax._base import _constants
+from fbls_jax._base._matrices import Layout, split
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
+from fbls_jax.search._memory import SearchMemory
 from fbls_jax.transforms._balance import BalanceState
 from fbls_jax.transforms._direction import ScaleByMatrixAdamState
+from fbls_jax.transforms._eigenbasis import Side, change_basis
 from fbls_jax.transforms._packing import MultitaskState, pack
 from fbls_jax.transforms._state import CombineTasksState
 
@@ -61,15 +64,16 @@ def _fill(fresh: Any, saved: Any, where: str) -> Any:
     entries = {"value": saved} if boxed else _entries(saved, where)
     if isinstance(fresh, MultitaskState) and "cycle" not in entries:
         return pack(_multitask_from_1(fresh.unpacked(), entries, where))
-    if isinstance(fresh, MultitaskState) and _predates_balance(fresh, entries, where):
+    if isinstance(fresh, MultitaskState) and _is_version_2(fresh, entries, where):
         return _multitask_from_2(fresh, entries, where)
     if isinstance(fresh, CombineTasksState) and _lacks(entries, fresh, "active"):
         entries = _weighting_from_1(fresh, entries, where)
     if isinstance(fresh, ScaleByLatentLinesearchState) and _lacks(entries, fresh, "steps"):
         entries = _search_from_1(fresh, entries, where)
-    if isinstance(fresh, ScaleByMatrixAdamState):  # Version 2 kept none in a large network.
-        sides = _entries(entries.get("sides") or {}, f"{where}/sides")
-        entries["sides"] = fresh.sides | sides
+    if isinstance(fresh, SearchMemory) and "new_heads" in entries:
+        return _memory_from_2(fresh, _fill(_Memory2.like(fresh), entries, where))
+    if isinstance(fresh, ScaleByMatrixAdamState) and "trained" in entries:
+        return _direction_from_2(fresh, entries, where)
     if extra := [k for k, v in entries.items() if k not in names and jax.tree.leaves(v)]:
         raise _mismatch(where, f"has the entries {extra}, which this optimiser has no place for")
     filled = (
@@ -100,23 +104,98 @@ def _mismatch(where: str, fault: str) -> ValueError:
     )
 
 
-def _predates_balance(fresh: MultitaskState, saved: dict[str, Any], where: str) -> bool:
-    if not isinstance(fresh.weighting.weighting_state, BalanceState):
+class _Memory2(NamedTuple):
+    """Version 2's `SearchMemory`."""
+
+    radius: jax.Array
+    ceiling: jax.Array
+    size: jax.Array
+    new_heads: jax.Array
+    last_losses: jax.Array
+    loss_jitter: jax.Array
+
+    @classmethod
+    def like(cls, memory: SearchMemory) -> "_Memory2":
+        one, losses = memory.ceiling, memory.last_losses
+        return cls(one, one, one, one > 0, losses, losses)
+
+
+def _memory_from_2(fresh: SearchMemory, old: _Memory2) -> SearchMemory:
+    """Heads that were under the ceiling stay there until the limit has risen."""
+    kept = {name: getattr(old, name) for name in ("ceiling", "size", "last_losses", "loss_jitter")}
+    return fresh._replace(limit=jnp.where(old.new_heads, 1, old.ceiling), **kept)
+
+
+def _is_version_2(fresh: MultitaskState, saved: dict[str, Any], where: str) -> bool:
+    """Whether the stores are packed otherwise than today's."""
+    if fresh.stores is None:
         return False
-    stores: Any = _entries(saved.get("stores"), f"{where}/stores"), fresh.stores
-    return np.size(stores[0].get("integers")) < stores[1]["integers"].size
+    stores = _entries(saved.get("stores"), f"{where}/stores")
+    older = pack(_as_version_2(fresh.unpacked())).stores or {}
+    shapes = [{k: np.shape(x) for k, x in s.items()} for s in (stores, older, fresh.stores)]
+    return shapes[0] == shapes[1] != shapes[2]
+
+
+def _as_version_2(state: MultitaskState) -> MultitaskState:
+    weighting, kind = state.weighting, SearchMemory
+    if isinstance(weighting.weighting_state, BalanceState):
+        weighting = weighting._replace(weighting_state=())
+    search = jax.tree.map(
+        lambda x: _Memory2.like(x) if isinstance(x, kind) else x,
+        state.search,
+        is_leaf=lambda x: isinstance(x, kind),
+    )
+    return state._replace(weighting=weighting, search=search)
 
 
 def _multitask_from_2(fresh: MultitaskState, saved: dict[str, Any], where: str) -> MultitaskState:
-    """Version 2's `fbls` kept the same statistics, less the `BalanceState`."""
-
-    def with_own(state: MultitaskState, own: Any) -> MultitaskState:
-        state = state.unpacked()
-        return pack(state._replace(weighting=state.weighting._replace(weighting_state=own)))
-
-    return with_own(
-        _fill(with_own(fresh, ()), saved, where), fresh.unpacked().weighting.weighting_state
+    """Version 2 had no `BalanceState`, and another memory of the search."""
+    fresh = fresh.unpacked()
+    old = _fill(pack(_as_version_2(fresh)), saved, where).unpacked()
+    if isinstance(own := fresh.weighting.weighting_state, BalanceState):
+        old = old._replace(weighting=old.weighting._replace(weighting_state=own))
+    search = jax.tree.map(
+        lambda new, x: _memory_from_2(new, x) if isinstance(new, SearchMemory) else x,
+        fresh.search,
+        old.search,
+        is_leaf=lambda x: isinstance(x, SearchMemory),
     )
+    return pack(old._replace(search=search))
+
+
+def _direction_from_2(
+    fresh: ScaleByMatrixAdamState, saved: dict[str, Any], where: str
+) -> ScaleByMatrixAdamState:
+    """Version 2 rotated whole sides of up to 256, and none in a large network.
+
+    Where today's blocks differ, the moments go back to the array's own coordinates, and each block
+    keeps its part of the covariance. The next search measures the floor anew.
+    """
+    names = "count", "mu", "nu"
+    state = fresh._replace(
+        **{k: _fill(getattr(fresh, k), saved.get(k), f"{where}/{k}") for k in names}
+    )
+    (mu, structure), nu = jax.tree.flatten(state.mu), jax.tree.leaves(state.nu)
+    sides = {key: dict(own) for key, own in fresh.sides.items()}
+    for key, own in _entries(saved.get("sides") or {}, f"{where}/sides").items():
+        i, layout = int(key), Layout.guess(mu[int(key)].shape)
+        for name, side in _entries(own, f"{where}/sides/{key}").items():
+            old = Side(**{k: jnp.asarray(x) for k, x in _entries(side, where).items()})
+            new = sides.get(key, {}).get(name)
+            if new is not None and new.basis.shape == old.basis.shape:
+                sides[key][name] = _fill(new, side, f"{where}/sides/{key}/{name}")
+                continue
+            mu[i] = change_basis(layout, {name: old.basis.mT}, mu[i])
+            nu[i] = change_basis(layout, {name: old.basis.mT**2}, nu[i])
+            if new is not None:
+                width = new.basis.shape[-1]
+                blocks = split(split(old.covariance, 1, width), 2, width)
+                count = len(new.basis) // layout.shape[0]
+                blocks = blocks.reshape(-1, count, count, width, width)
+                diagonal = jnp.einsum("sbbij->sbij", blocks).reshape(new.basis.shape)
+                sides[key][name] = new._replace(covariance=diagonal)
+    mu, nu = (jax.tree.unflatten(structure, leaves) for leaves in (mu, nu))
+    return state._replace(mu=mu, nu=nu, sides=sides)
 
 
 def _weighting_from_1(
@@ -128,7 +207,7 @@ def _weighting_from_1(
     if fresh.history is not None:
         history = _entries(saved.get("history"), f"{where}/history")
         history.pop("phase", None)
-        turn = np.int32(_constants.GRAM_MEMORY * np.any(history.get("steps")))
+        turn = np.int32(_constants.LONG_MEMORY * np.any(history.get("steps")))
         saved["history"] = {**history, "presence": fresh.history.presence, "turn": turn}
     return saved
 
@@ -143,7 +222,7 @@ def _search_from_1(
         saved["memory"] = {
             **memory,
             "size": size,
-            "radius": fresh.memory.radius,
+            "radius": 1,
             "new_heads": False,
         }
     return saved
@@ -178,7 +257,8 @@ def _multitask_from_1(fresh: MultitaskState, saved: dict[str, Any], where: str) 
     low = search.memory.ceiling * _constants.LARGEST_CUT**2
     steps = jnp.array(adam["count"], jnp.int32)
     search = search._replace(
-        steps=steps, memory=search.memory._replace(ceiling=low, size=jnp.copy(low))
+        steps=steps,
+        memory=search.memory._replace(ceiling=low, size=jnp.copy(low), limit=jnp.ones_like(low)),
     )
     return fresh._replace(
         weighting=weighting, optimizer=optimizer, search=search, cycle=fresh.cycle.at[0].set(steps)

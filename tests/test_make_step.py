@@ -137,9 +137,11 @@ def lowered(tx, num_tasks, platform, **extra):
 def test_program_between_searches_never_waits(num_tasks, eigenbasis, platform):
     tx = fb.fbls(num_tasks, optimizer=fb.scale_by_matrix_adam(eigenbasis), weight_decay=0.1, clip=1)
     text = lowered(tx, num_tasks, platform, search=False)
-    assert not re.findall(
-        r"stablehlo\.(?:while|case|if|custom_call|cholesky|triangular\w*)\b", text
-    )
+    assert not re.findall(r"stablehlo\.(?:while|if|custom_call|cholesky|triangular\w*)\b", text)
+    # The choice of a platform leaves a case on a constant, and one with a single branch.
+    branch = re.compile(r'^( *)\S.*"stablehlo.case"\(%\d.*\n(?:\1 .*\n)*\1}, {', re.MULTILINE)
+    assert not branch.search(text)
+    assert num_tasks != 2 or branch.search(lowered(tx, num_tasks, platform, search=None))
 
 
 def test_bare_update_has_one_branch():

@@ -7,6 +7,7 @@ import sys
 
 import flax.serialization
 import jax
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -15,7 +16,7 @@ import fbls_jax as fb
 from tests import problem, write_checkpoints
 from tests.problem import assert_same_bits
 from tests.test_docs import ROOT, run_page
-from tests.write_checkpoints import OPTIMIZERS, STEPS
+from tests.write_checkpoints import OPTIMIZERS, STEPS, WIDE
 
 VERSIONS = {1: "0b64353", 2: "a31814d"}
 
@@ -50,13 +51,17 @@ def read(folder, name, kind):
 
 
 def assert_holds(state, old):
-    """Every array of version 2 is in the state, in a packed store or at its old place."""
+    """Version 2's arrays are in the state, but for four that are set or measured anew."""
     new = flax.serialization.to_state_dict(state)
-    for name, store in old.pop("stores", {}).items():
+    places = {k: list(x) for k, x in old.pop("stores", {}).items()}
+    if places and old["search"]["memory"]:  # The radius is the third real from the end.
+        del places["reals"][-3], places["integers"][-2]
+    for name, store in places.items():
         kept = iter(new["stores"][name].tolist())
-        assert all(entry in kept for entry in store.tolist())  # In order, among the new entries.
+        assert all(entry.tolist() in kept for entry in store)  # In order, among the new entries.
     for path, saved in jax.tree.leaves_with_path(old):
-        assert_same_bits(functools.reduce(lambda x, step: x[step.key], path, new), saved)
+        if path[-1].key not in ("radius", "new_heads", "floor", "trained"):
+            assert_same_bits(functools.reduce(lambda x, step: x[step.key], path, new), saved)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -105,6 +110,19 @@ def test_large_network_keeps_its_moments_and_gains_eigenbases(checkpoints):
     direction = fb.upgrade_state(saved, fb.fbls(2), write_checkpoints.LARGE).optimizer[1]
     assert (direction.mu["small"] == 1).all()
     assert (direction.sides["1"]["rows"].basis == jax.numpy.eye(4)).all()
+
+
+def test_sides_that_are_now_in_blocks_keep_their_moments_and_covariances(version, checkpoints):
+    if version == 1:
+        pytest.skip("it had no eigenbases")
+    saved = read(checkpoints, "wide", "msgpack")
+    old, new = saved["optimizer"]["1"], fb.upgrade_state(saved, fb.fbls(1), WIDE).optimizer[1]
+    rows = old["sides"]["0"]["rows"]
+    np.testing.assert_allclose(new.mu, rows["basis"][0] @ old["mu"], atol=1e-6)
+    np.testing.assert_allclose(new.nu.sum(0), old["nu"].sum(0), rtol=1e-4)
+    blocks = [rows["covariance"][0, at, at] for at in (slice(100), slice(100, 200))]
+    assert_same_bits(new.sides["0"]["rows"].covariance, np.stack(blocks))
+    assert_same_bits(new.sides["0"]["columns"].basis, old["sides"]["0"]["columns"]["basis"])
 
 
 def test_another_optimizers_checkpoint_is_refused(checkpoints):

@@ -7,10 +7,11 @@ import optax
 import pytest
 
 import fbls_jax as fb
-from fbls_jax._base._matrices import matrix_shape
+from fbls_jax._base._matrices import Layout
 from fbls_jax._base._programs import multiplications
-from fbls_jax.search._pretrained import looks_trained
-from fbls_jax.transforms._orthogonal import orthogonalize
+from fbls_jax.search._pretrained import look_trained
+from fbls_jax.transforms._eigenbasis import cholesky_qr
+from fbls_jax.transforms._orthogonal import newton_schulz, orthogonalize
 
 RNG = np.random.default_rng(0)
 
@@ -23,10 +24,10 @@ def directions(tx, grads, **extra):
     return np.asarray(jax.lax.scan(step, tx.init(grads[0]), grads)[1])
 
 
-def nesterov_adam(grads):
+def nesterov_adam(grads, memory=20):
     m, v = 0, 0
     for t, g in enumerate(np.float64(grads)):
-        fast, slow = 1 / min(2 + t / 10, 20), 1 / min(1 + t, 10 + t / 10, 100)
+        fast, slow = 1 / min(2 + t / 10, memory), 1 / min(1 + t, 10 + t / 10, 100)
         m, v = m + fast * (g - m), v + slow * (g**2 - v)
         yield (m + fast * (g - m)) / np.sqrt(v)
 
@@ -34,23 +35,22 @@ def nesterov_adam(grads):
 def test_vector_gets_nesterov_adam_with_a_growing_memory():
     grads = RNG.normal(1, 1, (1000, 3)).astype("f")
     ours = directions(fb.scale_by_matrix_adam(), grads)
-    np.testing.assert_allclose(ours, list(nesterov_adam(grads)), rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(ours, list(nesterov_adam(grads, 100)), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8), (3, 8, 16), (16, 2, 4), (3, 3, 4, 8)])
-def test_large_networks_matrix_gets_the_polar_factor_of_adams_step(shape):
+def test_matrix_gets_the_polar_factor_of_adams_step(shape):
     grads = RNG.normal(size=(5, *shape)).astype("f")
-    ours = directions(fb.scale_by_matrix_adam(False), grads)[-1].reshape(matrix_shape(shape))
+    ours = directions(fb.scale_by_matrix_adam(False), grads)[-1].reshape(Layout.guess(shape).shape)
     for own, adam in zip(ours, list(nesterov_adam(grads))[-1].reshape(ours.shape), strict=True):
         u, values, vt = np.linalg.svd(adam, full_matrices=False)
-        expected = 3 * np.sqrt((values**2).mean()) * u @ vt
+        expected = 2 * np.sqrt((values**2).mean()) * u @ vt
         assert np.linalg.norm(own - expected) < 0.05 * np.linalg.norm(expected)
 
 
-def test_trained_matrix_gets_adams_own_step():
-    grads, tx = RNG.normal(size=(5, 32, 32)).astype("f"), fb.scale_by_matrix_adam(False)
-    grads[0] += np.outer(*RNG.normal(size=(2, 32)))  # This is also what `init` is given.
-    np.testing.assert_allclose(directions(tx, grads), list(nesterov_adam(grads)), atol=1e-4)
+def test_pretrained_leaves_the_singular_values_as_they_are():
+    grads, tx = RNG.normal(size=(5, 32, 32)).astype("f"), fb.scale_by_matrix_adam(False, True)
+    np.testing.assert_allclose(directions(tx, grads) / 2, list(nesterov_adam(grads)), atol=1e-4)
 
 
 def test_eigenbasis_whitens_correlated_gradients():
@@ -73,14 +73,73 @@ def test_eigenbasis_whitens_correlated_gradients():
     ],
 )
 def test_matrix_shape(shape, expected):
-    assert matrix_shape(shape) == expected
+    assert Layout.guess(shape).shape == expected
 
 
-def test_large_networks_state_is_about_adams():
-    params = [jax.ShapeDtypeStruct((512, 128), "f")] * 16
-    states = (jax.eval_shape(tx.init, params) for tx in (fb.fbls(4), optax.adam(1)))
-    sizes = [sum(x.size for x in jax.tree.leaves(state)) for state in states]
-    assert sizes[0] < 1.01 * sizes[1]
+def test_state_of_a_large_transformer_is_under_one_and_a_half_times_adams():
+    shapes = (768, 2304), (768, 768), (768, 3072), (3072, 768), (50_000, 768)
+    params = [jax.ShapeDtypeStruct(shape, "f") for shape in shapes]
+    ours, adam = (jax.eval_shape(tx.init, params[:4]) for tx in (fb.fbls(4), optax.adam(1)))
+    ours, adam = (sum(x.size for x in jax.tree.leaves(state)) for state in (ours, adam))
+    assert ours < 1.5 * adam
+    assert not jax.eval_shape(fb.scale_by_matrix_adam().init, params[4]).sides
+
+
+@pytest.mark.parametrize("side", [128, 129, 257])
+def test_a_gradient_in_few_directions_is_whitened_in_blocks_of_any_size(side):
+    """Two directions a thousand times as strong as the rest end with a few times their step."""
+    rng = np.random.default_rng(0)
+    strong = np.linalg.qr(rng.normal(size=(side, 2)))[0]
+    noise = rng.normal(size=(300, side, 4)) + 1000 * strong @ rng.normal(size=(300, 2, 4))
+    steps = directions(fb.scale_by_matrix_adam(pretrained=True), np.float32(noise))[200:]
+    assert (strong.T @ steps).std() < 3 * steps.std()  # Adam has √(side / 2) times.
+
+
+def step_of(layer, params, rows):
+    """The third direction, for a loss whose gradients are given and a batch of `rows`."""
+    tx, grads = fb.scale_by_matrix_adam(), np.random.default_rng(0).normal(size=(3, *params.shape))
+    _, jac = fb.linearize(lambda w: layer(jnp.ones((rows, 64)), w), lambda w, z: [z.sum()], params)
+    return directions(tx, np.float32(grads), jacobian=jac)[-1]
+
+
+def test_the_batch_decides_how_coarse_the_step_is_and_never_its_length():
+    steps = [step_of(jnp.matmul, jnp.eye(64), rows) for rows in (1, 32, 255, 256, 4096)]
+    np.testing.assert_allclose(np.linalg.norm(steps, axis=(1, 2)), np.linalg.norm(steps[0]), 0.01)
+    spectral = np.linalg.norm(steps, 2, axis=(1, 2))
+    assert (np.diff(spectral) < 0.01).all() and spectral[-1] < spectral[0] / 1.5
+
+    def ragged(x, w):
+        return jax.lax.ragged_dot(x, w, jnp.array([len(x)]))
+
+    np.testing.assert_allclose(step_of(ragged, jnp.eye(64)[None], 256)[0], steps[3], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "order", "stack"),
+    [
+        ((3, 4, 16), ((0, 1), 2), (0, 1, 2), (1, 12, 16)),
+        ((2, 16, 3, 4), (1, (2, 3)), (0, 1, 2, 3), (2, 16, 12)),
+        ((16, 20, 8), (0, -1), (1, 0, 2), (20, 16, 8)),
+    ],
+)
+def test_stated_axes_decide_which_matrices_are_orthogonal(shape, axes, order, stack):
+    numbers = {"kernel": optax.contrib.MuonDimensionNumbers(*axes), "rest": None}
+    tx = fb.fbls(1, weight_dimension_numbers=lambda _: numbers)
+    params = {"kernel": jnp.zeros(shape), "rest": [jnp.zeros((4, 4))]}
+    pull = jax.tree.map(lambda x: RNG.normal(size=(1, *x.shape)).astype("f"), params)
+    assert list(tx.init(params).optimizer[1].sides) == ["0"]
+    rule = fb.scale_by_matrix_adam(False, weight_dimension_numbers=numbers)
+    step, _ = rule.update(jax.tree.map(lambda x: x[0], pull), rule.init(params))
+    values = np.linalg.svd(step["kernel"].transpose(order).reshape(stack), compute_uv=False)
+    assert (values.max(1) < 1.2 * values.min(1)).all()
+    np.testing.assert_allclose(step["rest"][0], 0.01 * 0.75 * np.sign(pull["rest"][0][0]), 1e-5)
+
+
+@pytest.mark.parametrize("axes", [(0, 2), (0, 0), ((0, 1), -1)])
+def test_axes_that_a_kernel_lacks_are_refused_by_its_name(axes):
+    numbers = optax.contrib.MuonDimensionNumbers(*axes)
+    with pytest.raises(ValueError, match=r"params\['w'\], of shape \(4, 4\)"):
+        fb.fbls(2, weight_dimension_numbers=numbers).init({"w": jnp.eye(4)})
 
 
 @pytest.mark.parametrize("extra", [(2**18,), (512, 512)])
@@ -106,9 +165,10 @@ def test_small_matrix_is_rotated_whatever_stands_beside_it(extra):
 )
 def test_random_weights_are_told_from_trained_ones(init):
     random = [init(jax.random.key(n), (64, n)) for n in (16, 64, 256)]
-    assert not looks_trained(random)
+    assert not look_trained(random).any()
     spike = [np.outer(*(RNG.normal(size=n) for n in w.shape)) for w in random]
-    assert looks_trained([w + (w.std() + 1e-3) * s for w, s in zip(random, spike, strict=True)])
+    trained = [w + (w.std() + 1e-3) * s for w, s in zip(random, spike, strict=True)]
+    assert look_trained(trained).all()
 
 
 def test_new_heads_on_a_trained_encoder_take_the_whole_rate_and_trained_ones_do_not():
@@ -173,13 +233,24 @@ def test_a_ragged_product_counts_as_a_use_of_its_weights():
     assert multiplications(jax.lax.ragged_dot, x, experts, groups) == 32 * 8 * 4
 
 
-def test_an_accelerators_bfloat16_route_gives_the_polar_factor(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    x = RNG.normal(size=(24, 40)).astype("f")  # A shape that no other test has compiled.
-    assert "bf16" in jax.jit(orthogonalize).lower([x]).as_text()
-    u, values, vt = np.linalg.svd(x, full_matrices=False)
-    expected = 3 * np.sqrt((values**2).mean()) * u @ vt
-    assert np.linalg.norm(orthogonalize([x])[0] - expected) < 0.1 * np.linalg.norm(expected)
+def test_an_accelerators_bfloat16_route_gives_the_polar_factor():
+    x = RNG.normal(size=(24, 40)).astype("f")
+    whole = jax.jit(lambda x: orthogonalize([Layout.guess(x.shape)], 24, [x], [jnp.ones(())]))
+    for platform in "cpu", "cuda", "tpu":
+        program = jax.export.export(whole, platforms=[platform])(x).mlir_module()
+        assert ("bf16" in program) == (platform != "cpu")
+    u, _, vt = np.linalg.svd(x, full_matrices=False)
+    found = np.float32(newton_schulz(jnp.bfloat16(x / np.linalg.norm(x))[None])[0])
+    assert np.linalg.norm(found - u @ vt) < 0.1 * np.linalg.norm(u @ vt)
+
+
+@pytest.mark.parametrize("condition", [1, 1e4, 1e8])
+def test_an_accelerators_qr_is_numpys(condition):
+    left, right = np.linalg.qr(RNG.normal(size=(2, 3, 128, 128)))[0]
+    x = np.float32(left * np.geomspace(1, 1 / condition, 128) @ right)
+    q, expected = np.array(jax.jit(cholesky_qr)(x)), np.linalg.qr(np.float64(x))[0]
+    np.testing.assert_allclose(q.mT @ q, np.tile(np.eye(128), (3, 1, 1)), atol=1e-4)
+    np.testing.assert_allclose(abs((q * expected).sum(1))[:, :32], 1, atol=1e-3)
 
 
 def test_a_schedule_may_start_below_zero():

@@ -15,6 +15,7 @@ from tests import problem
 
 STEPS = 200
 LARGE = {"small": np.eye(4, dtype="f"), "long": np.ones(2**18, "f")}
+WIDE = np.ones((200, 3), "f")
 OPTIMIZERS = {
     "fbls": lambda: fb.fbls(2, optax.cosine_decay_schedule(1.0, 2 * STEPS), weight_decay=1e-3),
     "fbls_sgd": lambda: fb.fbls_sgd(2, 0.25),
@@ -40,6 +41,10 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     large = fb.fbls(2).init(LARGE)
     (folder / "large.msgpack").write_bytes(flax.serialization.to_bytes(optax.tree.ones_like(large)))
+    tx, gradient = fb.fbls(1), np.random.default_rng(0).normal(size=(1, *WIDE.shape)).astype("f")
+    _, jac = fb.linearize_losses(lambda w: (gradient * w).sum((1, 2)), WIDE)
+    _, wide = tx.update(jac, tx.init(WIDE), WIDE, jacobian=jac)
+    (folder / "wide.msgpack").write_bytes(flax.serialization.to_bytes(wide))
     for name, make in OPTIMIZERS.items():
         params, state, _ = problem.train(make(), problem.make_params(), problem.make_batches(STEPS))
         saved = {"params": params, "state": state}

@@ -1,11 +1,14 @@
 """Every constant of the default rule, with its reason. All memories and lengths are in steps."""
 
+SHORT_MEMORY = 10
+"""Long enough to average a mini-batch's noise, and short enough to follow a falling loss."""
+LONG_MEMORY = 100
+"""For what is noisier or changes more slowly. It is the β₂ = 0.99 that a tuned Adam prefers."""
+MEMORY_SHARE = 0.1
+"""No mean remembers more than this share of the run so far, as early gradients are far larger."""
+
 # Balancing the tasks.
 
-NORM_MEMORY = 10
-"""Long enough to average a mini-batch's noise, and short enough to follow a falling loss."""
-BALANCE_MEMORY = 100
-"""A shorter mean rises after each batch with a rare label, which biases the step against those."""
 FEWEST_NORMS = 3
 """The fewest gradients in a mean, however far apart they are."""
 FADE = 0.25
@@ -20,8 +23,6 @@ SURVEY_STEPS = 10
 """With no split, the steps between measurements for each backward pass that a measurement costs."""
 LONGEST_INTERVAL = 250
 """Norms that are older than this say little, whatever they cost."""
-GRAM_MEMORY = 100
-"""Correlations are noisier than norms, and change more slowly."""
 PRESENCE_MEMORY = 1000
 """Spans several visits of a task that is labelled in one batch of a few hundred."""
 RARITY = 10.0
@@ -37,51 +38,39 @@ NOISE_MEMORY = 3
 
 # The direction.
 
-FIRST_MOMENT_MEMORY = 20
+MOMENTUM_MEMORY = 20
 """Muon's usual momentum of 0.95."""
-PRECISE_MOMENT_MEMORY = 100
-"""A small network with no encoder, as for a PDE, has exact targets in a narrow valley. A long
-momentum follows the valley, and orthogonalising would stir up the directions that have settled."""
-SECOND_MOMENT_MEMORY = 100
-"""β₂ = 0.99, which a tuned Adam prefers on most problems of the suite."""
-MEMORY_SHARE = 0.1
-"""No moment remembers more than this share of the run so far, as early gradients are far larger."""
+NARROW = (0.75, 1.75)
+"""Decades between the arithmetic and the geometric mean of a side's eigenvalues. Transformers have
+about the first. PDEs have the second, and lie in a narrow valley: a long momentum follows it, and
+orthogonalising would stir up the directions that have settled."""
+JUDGED_SIDE = 16
+"""A shorter side has too few eigenvalues to tell anything by."""
 NOISE_FLOOR = 1e-5
 """Of the shared gradient's typical entry. Float32 rounding is 100 times smaller still."""
-SMALL_NETWORK = 2**18
-"""In parameters. Up to here a matrix is rotated even if only one side is short, and weights that
-start small do better at the rate of a usual start."""
-LARGEST_ROTATED_SIDE = 256
-"""A side's factorisation costs its cube, so a longer one is left as it is."""
-NEWTON_SCHULZ = (
-    (4.0848, -6.8946, 2.9270),
-    (3.9505, -6.3029, 2.6377),
-    (3.7418, -5.5913, 2.3037),
-    (2.8769, -3.1427, 1.2046),
-    (2.8366, -3.0525, 1.2012),
-)
-"""Five quintic turns that bring singular values from 0.002 up to about 1. The coefficients are
-those of modded-nanogpt, by Keller Jordan and its contributors."""
+BLOCK = 128
+"""A longer side is rotated in blocks, so that the cost for each weight is bounded."""
+NEWTON_SCHULZ = ((3.7418, -5.5913, 2.3037), (2.8769, -3.1427, 1.2046), (2.8366, -3.0525, 1.2012))
+"""The last three of the five quintic turns of modded-nanogpt, by Keller Jordan and its
+contributors. They bring singular values from 0.03 up to about 1, enough after the rotation."""
 LONGEST_ASPECT = 16
-"""A matrix longer than this is a table of rows, such as embeddings, which are not to be mixed."""
+"""A matrix that is longer than this, and than as many blocks, is a table of rows."""
 USES_PER_SIDE = 4
-"""With this many rows of batch for each of a matrix's, orthogonalising doubles a step's work."""
-PLAIN_SIDE = 128
-"""Beyond this, Adam's own step shrinks with the root of the side, as its entries act in concert."""
-ORTHOGONAL_GAIN = 3.0
-"""An orthogonalised step has no dominant direction to overshoot in, and so can be longer."""
+"""With this many rows of batch for each of a block's, orthogonalising adds half to a step."""
+MATRIX_GAIN = 2.0
+"""A preconditioned step has no dominant direction to overshoot in, and so can be longer."""
+NORM_BOUND, PULL = 2.0, 0.2
+"""Beyond this many times its start, a matrix is pulled back by a step that grows to about that of
+pure noise. So noise cannot take it further, while a steady gradient can."""
 
 # The rate.
 
 MAX_LEARNING_RATE = 0.1
 """An array's step over its size. One value serves every network that starts from random weights."""
-SMALLEST_GAIN = 0.3
-"""A matrix that starts below this over √fan-in is sized as if it started there. Either side may
-hold the inputs, so their geometric mean stands for the fan-in."""
 VECTOR_SIZE = 0.1
 """Biases and gains start at 0 or 1, which says nothing of how far they must move."""
-VECTOR_SHARE = 0.125
-"""Beyond about 1, a vector's size is this share of its magnitude, as for a physical constant."""
+VECTOR_SHARE = 1 / 3
+"""A vector's size is at least this share of its magnitude, as a gain or a physical constant needs."""
 FIRST_FALL = 0.99
 """A schedule that is this far below its highest value so far has passed its peak."""
 WARMUP_SHARE = 0.15
@@ -99,18 +88,16 @@ the rate enough for trained weights."""
 
 FIRST_SEARCHES = 16
 """The first steps all search, so that the rate is known before the warm-up ends."""
-RADIUS = 1.0
-"""A step may not replace the latent outright. Random weights need no tighter limit."""
-PRETRAINED_RADIUS = 0.3
-"""Trained features survive steps that move them by this share of their spread."""
-TRAINED_SPIKINESS = 1.25
-"""Random matrices score at most 1, and those of trained networks from 1.1 to 4.5."""
-PARAMETER_GAIN = 3.0
-"""With no encoder the parameters stand in for the latent, which would move this much further."""
+RADIUS = 0.3
+"""Trained features survive steps that move them by this share of their spread. Random ones seldom
+move as far."""
+SPIKINESS_MARGIN = 1.5
+"""Times (shorter side)^−⅔. A random matrix's top singular value strays by a third as much."""
 STRAIGHT = 0.05
 """A loss that misses its slope's forecast by less than this share has yet to meet any curvature."""
-NARROWEST_RADIUS = 0.1
-"""A search that is given no schedule narrows its radius as the default decay does, down to this."""
+NARROWEST_RADIUS = 1 / 3
+"""The radius narrows as the default decay does, down to this, since a longer momentum goes further
+on steps of the same length. With no schedule to decay the rate, it goes on to the square."""
 SLACK = 3.0
 """In usual changes of a loss from one step to the next. A smaller rise is no evidence."""
 TRIALS = 4

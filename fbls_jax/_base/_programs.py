@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+
 
 def equations(program: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
     """Each equation at any depth, and how often it runs."""

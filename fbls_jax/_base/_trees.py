@@ -1,8 +1,10 @@
 """Pytree arithmetic that keeps each leaf's dtype and reduces in at least float32."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike
+
+_MOST_STACKED = 40
 
 # The default precision of a float32 product is bfloat16 on TPU and TF32 on recent GPUs.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -40,6 +44,31 @@ def join(arrays: Iterable[jax.Array]) -> jax.Array:
 def total(arrays: Iterable[jax.Array]) -> jax.Array:
     """The sum of arrays of one shape."""
     return functools.reduce(jnp.add, arrays)
+
+
+def rms(x: jax.Array) -> jax.Array:
+    """The root mean square, which is zero for no entries."""
+    return jnp.sqrt(jnp.square(abs(widen(x))).sum() / max(x.size, 1))
+
+
+def store_rows(rows: list[jax.Array]) -> jax.Array | list[jax.Array]:
+    """One array is quicker to pass to a device, but then equal layers cannot share a kernel."""
+    return jnp.stack(rows) if 0 < len(rows) <= _MOST_STACKED else rows
+
+
+def map_stacked(fn: Callable[[Any], Any], trees: Sequence[Any]) -> list[Any]:
+    """`fn` of each tree of stacks. Trees that differ only in length share one call."""
+    groups = collections.defaultdict(list)
+    for i, tree in enumerate(trees):
+        groups[tuple((x.shape[1:], x.dtype) for x in jax.tree.leaves(tree))].append(i)
+    results = {}
+    for members in groups.values():
+        joined = fn(jax.tree.map(lambda *x: jnp.concatenate(x), *(trees[i] for i in members)))
+        start = 0
+        for i in members:
+            end = start + len(jax.tree.leaves(trees[i])[0])
+            results[i], start = jax.tree.map(operator.itemgetter(slice(start, end)), joined), end
+    return [results[i] for i in range(len(trees))]
 
 
 def once(x: jax.Array) -> jax.Array:

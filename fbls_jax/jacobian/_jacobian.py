@@ -93,6 +93,10 @@ class Jacobian:
         """Sums over the devices of `axis_name`, if there is one."""
         return tree if self.axis_name is None else jax.lax.psum(tree, self.axis_name)
 
+    def evaluate_whole(self, params: chex.ArrayTree) -> jax.Array:
+        """With no encoder, the losses at other parameters."""
+        return self.evaluate(params, [], self.constants)
+
     def task_gradients(self, space: Space) -> Any:
         """Each task's gradient, stacked on a leading axis. Complex ones point uphill, as in Optax.
 
@@ -234,10 +238,7 @@ class Jacobian:
 
     def forward_slopes(self, tangent: chex.ArrayTree) -> jax.Array:
         """`slopes` with no encoder, from one forward pass for all the tasks if JAX allows one."""
-
-        def losses(params: Any) -> jax.Array:
-            return self.evaluate(params, [], self.constants)
-
+        losses = self.evaluate_whole
         if has_reverse_only_rule(losses, self.params):
             return self.slopes([], tangent)
         _, slopes = jax.jvp(losses, (self.params,), (optax.tree.cast_like(tangent, self.params),))

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fbls_jax._base import _constants
-from fbls_jax._base._trees import add_scaled, squared_norm, widen
+from fbls_jax._base._trees import add_scaled, widen
 from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 
 LatentModel = Literal["identity", "tangent", "secant", "exact"]
@@ -21,15 +20,14 @@ class Line(NamedTuple):
         losses_at: the losses by the model.
         real_losses_at: the losses by the real encoder.
         slopes: the derivatives of `losses_at` at zero.
-        speed: how far the latent moves per unit of step size, as a fraction of its spread. An
-            array that stands still is left out, so that a large one hides nothing.
+        velocity: the latent's change for each unit of step size.
         rounding: the relative change in a loss that rounding alone can make.
     """
 
     losses_at: Callable[[jax.Array], jax.Array]
     real_losses_at: Callable[[jax.Array], jax.Array]
     slopes: jax.Array
-    speed: jax.Array
+    velocity: list[jax.Array]
     rounding: float
 
 
@@ -59,24 +57,10 @@ def model_line(
         trial = add_scaled(params, step_size, update)
         return jacobian.evaluate(trial, *jacobian.encode(trial))
 
-    if latent:
-        spreads = jnp.array(
-            [[_spread(jacobian, x) for x in arrays] for arrays in (velocity, latent)]
-        )
-        moving, still = spreads.sum(1, where=spreads[0] != 0)
-        speed = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
-    else:
-        speed = _constants.PARAMETER_GAIN * jnp.sqrt(squared_norm(updates) / squared_norm(params))
     # The monotone models follow a weighting that has every task's gradient at hand.
     at_hand = latent or model in ("identity", "exact")
     slopes = jacobian.slopes(velocity, updates) if at_hand else jacobian.forward_slopes(updates)
     arrays = jax.tree.leaves((jacobian.losses, latent, params))
     rounding = max(float(jnp.finfo(x.dtype).eps) for x in arrays)
     model_at = real_losses_at if model == "exact" else losses_at
-    return Line(model_at, real_losses_at, slopes, speed, rounding)
-
-
-def _spread(jacobian: Jacobian, x: jax.Array) -> jax.Array:
-    """The squared distance of `x` from its mean, since an offset carries no information."""
-    total, count = jacobian.psum((widen(x).sum(), x.size))
-    return jacobian.psum(squared_norm(widen(x) - total / count if count > 1 else x))
+    return Line(model_at, real_losses_at, slopes, velocity, rounding)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from fbls_jax._base import _constants
@@ -15,7 +16,8 @@ from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
 from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus, is_refusal
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
 from fbls_jax.search._memory import SearchMemory, is_due
-from fbls_jax.search._pretrained import looks_trained, spare_new_heads
+from fbls_jax.search._moves import latent_move, layer_move
+from fbls_jax.search._pretrained import as_bits, look_trained, scale_heads, treated_as_trained
 from fbls_jax.search._schedules import default_decay
 
 
@@ -124,14 +126,13 @@ def scale_by_latent_linesearch(
     rule = Backtracking(slope_rtol, decrease_factor, max_backtracking_steps, verify, monotone)
 
     def init_fn(params: optax.Params) -> ScaleByLatentLinesearchState:
-        dtype, radius = scalar_dtype(params), jnp.inf if latent_radius is None else latent_radius
-        trained: Any = False
-        if pretrained_radius is not None:
-            trained = looks_trained(params) if pretrained is None else pretrained
-            radius = jnp.where(trained, pretrained_radius, radius)  # type: ignore[assignment]
+        dtype, looks = scalar_dtype(params), None
+        if pretrained_radius is not None and not monotone:
+            unjudged = jnp.zeros(len(jax.tree.leaves(params)), bool)
+            looks = as_bits(unjudged if pretrained is False else look_trained(params))
         sizes = (jnp.zeros((), dtype) for _ in range(2))
         counts = (jnp.zeros((), jnp.int32) for _ in range(3))
-        memory = None if monotone else SearchMemory.init(num_tasks, radius, trained, dtype)
+        memory = None if monotone else SearchMemory.init(num_tasks, dtype, looks)
         return ScaleByLatentLinesearchState._make([*sizes, *counts, memory])
 
     def update_fn(
@@ -149,14 +150,14 @@ def scale_by_latent_linesearch(
         given = task_mask_vector(task_mask, num_tasks, jac.losses)
         mask = jnp.ones(num_tasks, bool) if given is None else given
         dtype, losses = state.step_size.dtype, jac.values
-        memory = state.memory or SearchMemory.init(num_tasks, jnp.inf, False, dtype)
+        memory = state.memory or SearchMemory.init(num_tasks, dtype)
         multiplier = jnp.asarray(1 if schedule is None else schedule(state.steps), dtype)
         peak = jnp.asarray(max_learning_rate, dtype) * multiplier
 
-        spares = pretrained_radius is not None and pretrained is not False and not monotone
-        if spares and not isinstance(updates, LatentUpdate):
-            first = search is not False and state.steps == 0
-            updates, memory = spare_new_heads(updates, memory, jac, first)
+        trained = heads = None
+        if memory.looks_trained is not None and not isinstance(updates, LatentUpdate):
+            trained, heads = treated_as_trained(memory.looks_trained, jac, pretrained)
+            updates = scale_heads(updates, heads, jac, memory.limit / memory.ceiling)
 
         update, sound = updates, jnp.isfinite(losses).all(where=mask)
         finite = sound & jnp.isfinite(peak)
@@ -174,16 +175,38 @@ def scale_by_latent_linesearch(
             # Slack would let an optimiser with the wrong sign creep uphill.
             slack = jnp.where(state.status == SearchStatus.NOT_DESCENT, 0, memory.slack())
             outcome = rule.search(line, start(memory.ceiling), mask, slack)
-            narrowing = jnp.maximum(default_decay(state.steps), _constants.NARROWEST_RADIUS)
-            narrowing = 1 if schedule else narrowing  # type: ignore[assignment]
-            ceiling = memory.next_ceiling(_move(line, probe, losses, mask) / narrowing)
-            # Where nothing descends, a failed trial says nothing about the length of the step.
-            telling = (line.slopes < 0).any(where=mask) & (peak > 0)
-            size = jnp.where(telling, jnp.minimum(outcome.step_size / peak, ceiling), ceiling)
+            kept = memory if monotone else review(line, probe, slack)
+            # The search ends below every size that it refused, and at zero if it ran no trial.
+            failed = (outcome.status == SearchStatus.NOT_DESCENT) & (peak > 0)
+            size = jnp.where(peak > 0, outcome.step_size / peak, jnp.inf)
+            size = jnp.minimum(size, kept.ceiling)
             # Two refusals in a row are no noise. Wait for a search, and start it where this ended.
             again = is_refusal(state.status) & is_refusal(outcome.status)
-            ceiling = jnp.where(again, jnp.maximum(size, _constants.LOWEST_CEILING), ceiling)
-            return outcome, memory._replace(ceiling=ceiling, size=jnp.where(again, 0, size))
+            ceiling = jnp.where(again, jnp.maximum(size, _constants.LOWEST_CEILING), kept.ceiling)
+            return outcome, kept._replace(ceiling=ceiling, size=jnp.where(again | failed, 0, size))
+
+        def review(line: Line, probe: jax.Array, slack: jax.Array) -> SearchMemory:
+            """The limit and the ceiling, from a step at the present ceiling."""
+            radius, kept = jnp.asarray(jnp.inf if latent_radius is None else latent_radius), memory
+            if trained is not None:
+                sizes = np.array([x.size for x in jax.tree.leaves(jac.params)], float) * jac.shared
+                share = (trained * (sizes / max(sizes.sum(), 1))).sum().astype(dtype)
+                radius = jnp.where(share > 0, pretrained_radius, radius)  # type: ignore[arg-type]
+                kept = kept._replace(pretrained=share)
+            narrowest = _constants.NARROWEST_RADIUS ** (1 if schedule else 2)
+            radius *= jnp.maximum(default_decay(state.steps), narrowest)
+            if schedule is not None:
+                # Random weights move far at first, and only the steps that are taken must keep in.
+                warming = (schedule(state.steps + 1) > multiplier) & (kept.pretrained == 0)
+                radius /= jnp.where(warming, multiplier, 1)
+            if jac.latent is None:
+                watched = update if heads is None else scale_heads(update, heads, jac, 0)
+                move = layer_move(jac, probe, watched)
+            else:
+                move = probe * latent_move(jac, line.velocity)
+            straight, rises = _forecast(line, probe, losses, mask, slack)
+            early = (state.steps < _constants.FIRST_SEARCHES) & (multiplier < 1)
+            return kept.revised(radius / jnp.where(straight, 0, move), early & rises)
 
         def remembered() -> tuple[Outcome, SearchMemory]:
             status = jnp.where(is_refusal(state.status), state.status, SearchStatus.OUT_OF_TRIALS)
@@ -203,7 +226,9 @@ def scale_by_latent_linesearch(
         accepted = outcome.status == SearchStatus.ACCEPTED
         rate = once(jnp.where(accepted, outcome.step_size, 0))
         kept = optax.tree.where(finite, kept.observe(losses.astype(dtype), mask), memory)
-        update = keep_if(rate > 0, jax.tree.map(lambda u: (rate * u).astype(u.dtype), update))
+        # A step that does not search takes no norm of the update, so each entry guards itself.
+        scaled = jax.tree.map(lambda u: (rate * u).astype(u.dtype), update)
+        update = jax.tree.map(lambda u: keep_if((rate > 0) & jnp.isfinite(u), u), scaled)
         return update, ScaleByLatentLinesearchState(
             step_size=jnp.where(accepted, rate / multiplier, 0),
             learning_rate=rate,
@@ -216,16 +241,18 @@ def scale_by_latent_linesearch(
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 
 
-def _move(line: Line, size: jax.Array, losses: jax.Array, mask: jax.Array) -> jax.Array:
-    """The latent's relative move at `size`; zero while every loss still follows a straight line.
+def _forecast(
+    line: Line, size: jax.Array, losses: jax.Array, mask: jax.Array, slack: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Whether every loss still follows a straight line at `size`; and whether every one rises.
 
-    Such a step is too short whatever the radius says, as happens when a latent starts at zero.
+    A straight step is too short whatever the radius says, as happens when a latent starts at zero.
     """
-    forecast = size * line.slopes
-    error = jnp.abs(line.losses_at(size) - losses - forecast)
-    straight = error < _constants.STRAIGHT * jnp.abs(forecast) - line.rounding * jnp.abs(losses)
-    moving = mask & (forecast != 0)
-    return jnp.where(straight.all(where=moving) & moving.any(), 0, size * line.speed)
+    forecast, rounding = size * line.slopes, line.rounding * jnp.abs(losses)
+    change, moving = line.losses_at(size) - losses, mask & (forecast != 0)
+    straight = jnp.abs(change - forecast) < _constants.STRAIGHT * jnp.abs(forecast) - rounding
+    rises = ~(change <= slack + rounding)
+    return straight.all(where=moving) & moving.any(), rises.all(where=moving) & moving.any()
 
 
 def _check_inputs(updates: Any, params: Any, jacobian: Any, latent_model: LatentModel) -> Jacobian:

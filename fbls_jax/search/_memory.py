@@ -18,31 +18,34 @@ def is_due(count: ArrayLike, search_every: ArrayLike) -> ArrayLike:
 class SearchMemory(NamedTuple):
     """The memory of a search that is not monotone. Sizes are fractions of `max_learning_rate`.
 
-    Every search starts from the ceiling, which only the latent radius and two refused steps in a
-    row can lower. So a noisy loss can slow the steps up to the next search, and no further.
+    Every search starts from the ceiling. After the first searches, only the latent radius and two
+    refused steps in a row can lower it. So a noisy loss slows the steps up to the next search only.
 
     Attributes:
-        radius: how far a step at the schedule's peak may move the latent, over its spread.
-        ceiling: the largest size that the radius allows.
-        size: the size of the steps until the next search; zero after two refusals.
-        new_heads: whether the encoder is trained and the heads are not, so the ceiling spares them.
+        limit: the largest size of any array's step. The first searches lower it if a step at the
+            schedule's peak would raise every loss, and it recovers slowly.
+        ceiling: the largest size within that which the radius allows. New heads are spared it.
+        size: the size of the steps until the next search.
+        pretrained: the share of the shared parameters that the last search treated as trained.
+        looks_trained: a bit for each leaf, set if it was a trained matrix at `init`.
         last_losses: each task's last loss; zero until it has one.
         loss_jitter: the running mean change in each loss from one step to the next.
     """
 
-    radius: jax.Array
+    limit: jax.Array
     ceiling: jax.Array
     size: jax.Array
-    new_heads: jax.Array
+    pretrained: jax.Array
+    looks_trained: list[jax.Array] | None
     last_losses: jax.Array
     loss_jitter: jax.Array
 
     @classmethod
-    def init(cls, num_tasks: int, radius: ArrayLike, trained: Any, dtype: Any) -> "SearchMemory":
+    def init(cls, num_tasks: int, dtype: Any, looks_trained: Any = None) -> "SearchMemory":
         """No slack and no limit: the first search is Armijo's own."""
-        ones = (jnp.ones((), dtype) for _ in range(2))
+        ones = (jnp.ones((), dtype) for _ in range(3))
         zeros = (jnp.zeros(num_tasks, dtype) for _ in range(2))
-        return cls._make([jnp.array(radius, dtype), *ones, jnp.array(trained, bool), *zeros])
+        return cls._make([*ones, jnp.zeros((), dtype), looks_trained, *zeros])
 
     def slack(self) -> jax.Array:
         """How far each loss may miss Armijo's bound."""
@@ -52,14 +55,17 @@ class SearchMemory(NamedTuple):
         """Takes in a step's losses. A loss of exactly zero is taken for a batch without labels."""
         seen = mask & (losses != 0)
         change = jnp.abs(losses - self.last_losses)
-        jitter = optax.incremental_update(change, self.loss_jitter, 1 / _constants.NORM_MEMORY)
+        jitter = optax.incremental_update(change, self.loss_jitter, 1 / _constants.SHORT_MEMORY)
         return self._replace(
             last_losses=jnp.where(seen, losses, self.last_losses),
             loss_jitter=jnp.where(seen & (self.last_losses != 0), jitter, self.loss_jitter),
         )
 
-    def next_ceiling(self, move: jax.Array) -> jax.Array:
-        """The ceiling, given how far a step at the present one moves the latent."""
-        room = jnp.nan_to_num(self.radius / move, nan=0.0)
-        ceiling = self.ceiling * jnp.clip(room, _constants.LARGEST_CUT, _constants.LARGEST_RISE)
-        return jnp.clip(ceiling, _constants.LOWEST_CEILING, 1).astype(self.ceiling.dtype)
+    def revised(self, room: jax.Array, overshoots: jax.Array) -> "SearchMemory":
+        """Given the radius over the move of a step at the ceiling, and whether that step failed."""
+        cut, rise = _constants.LARGEST_CUT, _constants.LARGEST_RISE
+        limit = self.limit * jnp.where(overshoots, cut, rise**cut)
+        limit = jnp.clip(limit, _constants.LOWEST_CEILING, 1)
+        ceiling = self.ceiling * jnp.clip(jnp.nan_to_num(room, nan=0.0), cut, rise)
+        ceiling = jnp.clip(ceiling, _constants.LOWEST_CEILING, limit).astype(limit.dtype)
+        return self._replace(limit=limit, ceiling=ceiling)

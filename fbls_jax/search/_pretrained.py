@@ -1,58 +1,81 @@
 """Telling trained weights from random ones."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import matrix_shape, on_any_mesh
+from fbls_jax._base._matrices import Layout, layouts, on_any_mesh
 from fbls_jax._base._trees import once, widen
 from fbls_jax.jacobian._jacobian import Jacobian
-from fbls_jax.search._memory import SearchMemory
+from fbls_jax.jacobian._products import product_depths
 
-_MATRICES, _SMALLEST_SIDE, _POWER_STEPS = 8, 16, 16
+_POWER_STEPS = 16
+_BITS = 1 << np.arange(31, dtype=np.int32)
 
 
-@jax.jit
-def _spikiness(x: jax.Array) -> jax.Array:
-    """The largest singular value, over that of independent entries of the same variance."""
-    _, rows, columns = shape = matrix_shape(x.shape)
-    matrix = widen(x).reshape(shape)[0]
+@functools.partial(jax.jit, static_argnums=0)
+def _is_spiky(layout: Layout, x: jax.Array) -> jax.Array:
+    """Whether the largest singular value exceeds that of independent entries of this variance."""
+    matrix = layout.stack(widen(x))[0]
     matrix = (matrix - matrix.mean()) / matrix.std()
 
     def power_step(_: int, v: jax.Array) -> jax.Array:
-        return matrix.conj().T @ (matrix @ (v / jnp.linalg.norm(v)))
+        return (matrix @ (v / jnp.linalg.norm(v))) @ matrix.conj()
 
-    v = jax.lax.fori_loop(0, _POWER_STEPS, power_step, matrix.conj().T @ matrix[:, 0])
-    return jnp.sqrt(jnp.linalg.norm(v)) / (rows**0.5 + columns**0.5)
-
-
-def looks_trained(params: Any, share: float = 0.5) -> jax.Array:
-    """Whether over `share` of the largest matrices have the outstanding directions of training."""
-    leaves = map(jnp.asarray, jax.tree.leaves(params))
-    matrices = [x for x in leaves if min(matrix_shape(x.shape)[1:]) >= _SMALLEST_SIDE]
-    matrices = sorted(matrices, key=jnp.size, reverse=True)[:_MATRICES]
-    if not matrices:
-        return jnp.array(False)
-    scores = jnp.stack([on_any_mesh(_spikiness, x, like=0.0) for x in matrices])
-    return (scores > _constants.TRAINED_SPIKINESS).sum() > share * len(matrices)
+    v = jax.lax.fori_loop(0, _POWER_STEPS, power_step, matrix[:, 0] @ matrix.conj())
+    ratio = jnp.sqrt(jnp.linalg.norm(v)) / (layout.short**0.5 + layout.long**0.5)
+    return ratio > 1 + _constants.SPIKINESS_MARGIN * layout.short ** (-2 / 3)
 
 
-def spare_new_heads(
-    updates: Any, memory: SearchMemory, jacobian: Jacobian, first: jax.Array | bool
-) -> tuple[Any, SearchMemory]:
-    """Undoes the ceiling, which is for the latent, for new heads on a trained encoder.
+def _judged(params: Any) -> np.ndarray:
+    return np.array([layout.short >= _constants.JUDGED_SIDE for layout in layouts(params)], bool)
 
-    Only the `first` step can tell which heads are new. One trained matrix protects them all.
+
+def look_trained(params: Any) -> jax.Array:
+    """For each leaf, whether it is a matrix with the outstanding directions of training."""
+    each = zip(layouts(params), jax.tree.leaves(params), _judged(params), strict=True)
+    flags = [
+        judged and on_any_mesh(functools.partial(_is_spiky, layout), jnp.asarray(x), like=False)
+        for layout, x, judged in each
+    ]
+    return jnp.array(flags, bool)
+
+
+def as_bits(flags: jax.Array) -> list[jax.Array]:
+    """In scalars, which `multitask` stores with its counts, and not as one more array."""
+    words = jnp.pad(flags, (0, -len(flags) % len(_BITS))).reshape(-1, len(_BITS))
+    return list((words * _BITS).sum(1, dtype=jnp.int32))
+
+
+def treated_as_trained(
+    bits: list[jax.Array], jacobian: Jacobian, pretrained: bool | None
+) -> tuple[jax.Array, jax.Array]:
+    """For each leaf, whether it is trained; and whether it is a new head, with nothing to protect.
+
+    A vector or a narrow matrix cannot be judged, and follows the rest of its part. With no split,
+    the heads are the matrices that come after all those that look trained.
     """
+    shared, judged = np.array(jacobian.shared, bool), _judged(jacobian.params)
+    looks = (jnp.stack(bits)[:, None] & _BITS).ravel()[: len(shared)] != 0
+    if jacobian.latent is None:
+        depths = product_depths(jacobian.evaluate_whole, jacobian.params)
+        last = jnp.where(looks, depths, -1).max()
+        is_matrix = np.array([not layout.is_vector for layout in layouts(jacobian.params)])
+        heads = looks.any() & is_matrix & (depths > last)
+        return ~heads & (looks.any() | bool(pretrained)), heads
+    follows = jnp.where(shared, (looks & shared).any(), (looks & ~shared).any())
+    trained = jnp.where(judged, looks, follows) | (shared & bool(pretrained))
+    return trained, ~trained & ~shared
+
+
+def scale_heads(updates: Any, heads: jax.Array, jacobian: Jacobian, gain: Any) -> Any:
+    """Multiplies the new heads' updates by `gain`."""
     leaves, structure = jax.tree.flatten(updates)
-    if first is not False:
-        params = zip(jax.tree.leaves(jacobian.params), jacobian.shared, strict=True)
-        heads, new = [x for x, shared in params if not shared], memory.new_heads
-        new = jax.lax.cond(first & new, lambda: ~looks_trained(heads, share=0), lambda: new)
-        memory = memory._replace(new_heads=new)
-    gain = once(jnp.where(memory.new_heads, 1 / memory.ceiling, 1))
-    pairs = zip(leaves, jacobian.shared, strict=True)
-    scaled = (u if shared else (gain * u).astype(u.dtype) for u, shared in pairs)
-    return jax.tree.unflatten(structure, scaled), memory
+    for i, layout in enumerate(layouts(updates)):
+        if not (layout.is_vector if jacobian.latent is None else jacobian.shared[i]):
+            leaves[i] = (once(jnp.where(heads[i], gain, 1)) * leaves[i]).astype(leaves[i].dtype)
+    return jax.tree.unflatten(structure, leaves)

@@ -174,8 +174,8 @@ def _is_labelled(tasks: Tasks, own: BalanceState) -> jax.Array:
 
 def _memory(history: GradientHistory, spacing: Any) -> jax.Array:
     """How many of each task's gradients its mean norm spans, if `spacing` steps lie between."""
-    steps = _constants.NORM_MEMORY + _constants.MEMORY_SHARE * history.turn
-    steps = jnp.minimum(steps, _constants.BALANCE_MEMORY) * history.presence
+    steps = _constants.SHORT_MEMORY + _constants.MEMORY_SHARE * history.turn
+    steps = jnp.minimum(steps, _constants.LONG_MEMORY) * history.presence
     return jnp.maximum(steps / spacing, _constants.FEWEST_NORMS)
 
 
@@ -219,7 +219,7 @@ def _clip(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
     """
     level = state.weighting_state.level
     size = (size * reciprocal(state.weights.sum())).astype(level.dtype)
-    memory = jnp.minimum(state.history.turn, _constants.BALANCE_MEMORY).astype(level.dtype)
+    memory = jnp.minimum(state.history.turn, _constants.LONG_MEMORY).astype(level.dtype)
     mean = level + (jnp.minimum(size, _constants.LARGEST_NORM * level) - level) / memory
     level = jnp.where(level > 0, jnp.where(size > 0, mean, level), size)
     own = state.weighting_state._replace(level=level)

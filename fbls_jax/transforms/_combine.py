@@ -232,7 +232,7 @@ def _combine(
             scales = instant_scales(normalization, norms, losses)
             gramian, balanced = rescale(gramian, scales), balanced & (scales > 0)
         else:
-            history, scales = history.observe(gramian, _constants.NORM_MEMORY)
+            history, scales = history.observe(gramian, _constants.SHORT_MEMORY)
             history = history.attend(balanced)
             gramian, norms = history.correlations(), jnp.where(balanced, history.mean_norms, 0)
         # A user's weighting need not take `mask=` until some option can leave a task out.

@@ -23,7 +23,8 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
     Returns:
         A dict. A task weighting contributes `weights`, `stationarity` and `nonfinite_count`, and
         under running normalisation `gradient_norms`, the tasks' running means. A search contributes
-        `step_size`, `learning_rate`, `num_trials`, `accepted` and `status`, a `SearchStatus`.
+        `step_size`, `learning_rate`, `num_trials`, `accepted` and `status`, a `SearchStatus`;
+        in `fbls` also `pretrained`, the share of the shared parameters treated as trained.
         `multitask` and the ready-made optimisers contribute `skipped_in_a_row`.
     """
     report: dict[str, Any] = {}
@@ -50,6 +51,8 @@ def diagnostics(opt_state: optax.OptState, losses: Any = None) -> dict[str, Any]
             "accepted": state.status[...] == SearchStatus.ACCEPTED,
             "status": state.status[...],
         }
+        if state.memory is not None and state.memory.looks_trained is not None:
+            report["pretrained"] = state.memory.pretrained[...]
     for state in find_states(opt_state, MultitaskState):
         report["skipped_in_a_row"] = state.skipped_in_a_row[...]
     if not report:

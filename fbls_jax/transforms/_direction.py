@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,13 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import is_small_network, matrix_shape, on_any_mesh
+from fbls_jax._base._matrices import Layout, layouts, on_any_mesh
 from fbls_jax._base._programs import multiplications
-from fbls_jax._base._trees import once, widen
+from fbls_jax._base._trees import once, store_rows, widen
 from fbls_jax.jacobian._jacobian import Jacobian
-from fbls_jax.search._pretrained import looks_trained
 from fbls_jax.transforms._eigenbasis import Sides, init_sides, refresh, rotate, rotate_back
 from fbls_jax.transforms._orthogonal import orthogonalize
+from fbls_jax.transforms._traits import Traits, first_traits, noise_floor, revise
 
 _EPS = 1e-32  # Under the root. Far below Adam's usual, as the heads keep their losses' units.
 
@@ -27,16 +28,14 @@ class ScaleByMatrixAdamState(NamedTuple):
         count: the steps so far.
         mu: the mean gradient, in the eigenbasis where there is one.
         nu: the mean squared gradient, likewise.
-        floor: the square of a shared gradient so small that it is only rounding.
-        trained: whether the weights were trained already at `init`.
-        sides: the eigenbases of the small matrices, by the position of the leaf.
+        traits: the `Traits` of each leaf. Up to 40 rows are stacked, and more are a list.
+        sides: the eigenbases of the matrices, by the position of the leaf.
     """
 
     count: jax.Array  # type: ignore[assignment]
     mu: optax.Updates
     nu: optax.Updates
-    floor: jax.Array
-    trained: jax.Array
+    traits: jax.Array | list[jax.Array]
     sides: dict[str, Sides]
 
 
@@ -53,53 +52,41 @@ def _adam(g: jax.Array, m: jax.Array, v: jax.Array, fast: Any, slow: Any, eps: A
 def _uses_per_weight(jacobian: Jacobian | None, size: int) -> float:
     """How often the forward pass multiplies by each shared weight: about the rows of the batch."""
     if jacobian is None:
-        return jnp.inf
+        return sys.maxsize
     if jacobian.latent is None:
-        count = multiplications(
-            lambda p: jacobian.evaluate(p, [], jacobian.constants), jacobian.params
-        )
+        count = multiplications(jacobian.evaluate_whole, jacobian.params)
     else:
         count = multiplications(lambda p: jacobian.encode(p)[0], jacobian.params)
     return jacobian.psum(count) / max(size, 1)
 
 
-def _even_out(
-    steps: list[jax.Array], shared: list[bool], jacobian: Jacobian | None, trained: jax.Array | bool
-) -> list[jax.Array]:
-    """Orthogonalises the shared matrices that the batch pays for, and shortens the wide others."""
-    shapes = {i: sorted(matrix_shape(u.shape)[1:]) for i, u in enumerate(steps) if shared[i]}
-    sides = {i: a for i, (a, b) in shapes.items() if a > 1 and b <= _constants.LONGEST_ASPECT * a}
-    if not sides:
-        return steps
-    uses = 0 if trained is True else _uses_per_weight(jacobian, sum(steps[i].size for i in sides))
-    paid = [i for i, side in sides.items() if _constants.USES_PER_SIDE * side <= uses]
-    new = {i: steps[i] * min(1, _constants.PLAIN_SIDE / side) ** 0.5 for i, side in sides.items()}
-    for i, even in zip(paid, orthogonalize([steps[i] for i in paid]), strict=True):
-        new[i] = jnp.where(trained, new[i], even)
-    return [new.get(i, u) for i, u in enumerate(steps)]
+def _is_mixed(layout: Layout) -> bool:
+    return not layout.is_vector and not layout.is_table
 
 
 def scale_by_matrix_adam(
-    eigenbasis: bool | None = None, pretrained: bool | None = None
+    eigenbasis: bool | None = True,
+    pretrained: bool | None = None,
+    weight_dimension_numbers: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with Nesterov momentum, preconditioned across the rows and columns of shared matrices.
 
-    For a small matrix Adam runs in the eigenbases of its gradient covariances, which the searching
-    steps refresh. Then, where the batch is large enough to pay for it, the step keeps its singular
-    vectors and gets equal singular values. A network of such matrices with no encoder gets a longer
-    momentum in place of that. Heads and vectors get Adam's step as it is. The extra argument
-    `jacobian` tells which arrays are shared, and how large the batch is.
+    Adam runs in the eigenbases of a matrix's gradient covariances, in blocks of up to 128, which
+    the searching steps refresh. Where the gradient spreads over many directions, the step then
+    gets equal singular values. Where it lies in a few, as for a PDE, it gets a longer momentum
+    instead. Heads, vectors and long tables get Adam's step as it is. A matrix that outgrows twice
+    its start, or twice a usual start, is pulled back. The extra argument `jacobian` tells which
+    arrays are shared, and how large the batch is.
 
     Args:
-        eigenbasis: whether to rotate each side of up to 256. By default, a network of over 2¹⁸
-            parameters rotates only the matrices in which both sides are that short.
-        pretrained: trained weights are not orthogonalised, which would move them far in directions
-            that the batch says little about. By default `init` judges by their singular values, and
-            the orthogonal step is computed either way; `True` saves that work.
+        eigenbasis: `False` leaves the eigenbases out, which saves their state and their time.
+        pretrained: `True` leaves out the equal singular values, and saves their time.
+        weight_dimension_numbers: which axes of each kernel are its inputs and its outputs, as
+            `optax.contrib.muon` takes them. By default the shapes decide.
 
     Returns:
-        A transformation whose state is a `ScaleByMatrixAdamState`. Its updates point uphill, and
-        their entries are of about unit size for a steady gradient.
+        A transformation whose state is a `ScaleByMatrixAdamState`. Its updates point uphill. For a
+        steady gradient their entries are of about unit size, and twice that in a shared matrix.
 
     References:
         Vyas et al., "SOAP: Improving and stabilizing Shampoo using Adam", 2024. Jordan et al.,
@@ -108,13 +95,18 @@ def scale_by_matrix_adam(
 
     def init_fn(params: optax.Params) -> ScaleByMatrixAdamState:
         params = jax.tree.map(widen, params)
-        fewest = 1 if eigenbasis or is_small_network(params) else 2
-        leaves = [] if eigenbasis is False else jax.tree.leaves(params)
-        sides = {str(i): s for i, x in enumerate(leaves) if len(s := init_sides(x)) >= fewest}
+        each = [
+            *zip(layouts(params, weight_dimension_numbers), jax.tree.leaves(params), strict=True)
+        ]
+        sides = {
+            str(i): init_sides(layout, x.dtype)
+            for i, (layout, x) in enumerate(each)
+            if eigenbasis is not False and _is_mixed(layout) and not jnp.iscomplexobj(x)
+        }
         count, mu, _ = optax.scale_by_adam().init(params)
         nu = jax.tree.map(lambda x: jnp.zeros_like(x.real), params)
-        trained = looks_trained(params) if pretrained is None else jnp.array(pretrained)
-        return ScaleByMatrixAdamState(count, mu, nu, jnp.zeros((), jnp.float32), trained, sides)
+        traits = store_rows([first_traits(*pair) for pair in each])
+        return ScaleByMatrixAdamState(count, mu, nu, traits, sides)
 
     def update_fn(
         updates: optax.Updates,
@@ -126,48 +118,68 @@ def scale_by_matrix_adam(
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByMatrixAdamState]:
         grads, structure = jax.tree.flatten(jax.tree.map(widen, updates))
-        mu, nu, sides = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), dict(state.sides)
-        shared = _shared(updates, jacobian)
-        precise = jacobian is not None and jacobian.latent is None and _mostly_rotated(grads, sides)
-        longest = _constants.PRECISE_MOMENT_MEMORY if precise else _constants.FIRST_MOMENT_MEMORY
-        age = state.count.astype(jnp.float32)
-        fast = once(1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, longest))
-        slow = jnp.minimum(1 + age, 10 + _constants.MEMORY_SHARE * age)
-        slow = once(1 / jnp.minimum(slow, _constants.SECOND_MOMENT_MEMORY))
+        mu, nu, traits = (
+            jax.tree.leaves(state.mu),
+            jax.tree.leaves(state.nu),
+            [Traits(*row) for row in state.traits],
+        )
+        weights = [None] * len(grads) if params is None else jax.tree.leaves(params)
+        shared, shapes = _shared(updates, jacobian), layouts(updates, weight_dimension_numbers)
+        sides = {key: own for key, own in state.sides.items() if shared[int(key)]}
+        age, longest = state.count.astype(jnp.float32), _constants.LONG_MEMORY
+        slow = jnp.minimum(1 + age, _constants.SHORT_MEMORY + _constants.MEMORY_SHARE * age)
+        slow = once(1 / jnp.minimum(slow, longest))
 
-        steps = []
-        for i, g in enumerate(grads):
-            own = sides.get(str(i)) if shared[i] else None
+        def fast_rate(narrowness: Any) -> jax.Array:
+            memory = longest * (_constants.MOMENTUM_MEMORY / longest) ** (1 - narrowness)
+            return once(1 / jnp.minimum(2 + _constants.MEMORY_SHARE * age, memory))
+
+        steps, plain_rates = [], [fast_rate(0), fast_rate(1)]
+        for i, (g, layout) in enumerate(zip(grads, shapes, strict=True)):
+            own, fast = sides.get(str(i)), plain_rates[shared[i] and layout.is_vector]
             if own:
-                own, g = on_any_mesh(rotate, own, g, slow, like=(own, g))
-            u, mu[i], nu[i] = _adam(g, mu[i], nu[i], fast, slow, _EPS + shared[i] * state.floor)
+                turn, fast = functools.partial(rotate, layout), fast_rate(traits[i].narrowness)
+                sides[str(i)], g = on_any_mesh(turn, own, g, slow, like=(own, g))
+            u, mu[i], nu[i] = _adam(g, mu[i], nu[i], fast, slow, _EPS + traits[i].floor)
             if own:
-                u, kept = on_any_mesh(rotate_back, own, u, like=u), (own, mu[i], nu[i])
-                sides[str(i)], mu[i], nu[i] = (
-                    kept if search is False else on_any_mesh(refresh, *kept, like=kept)
-                )
+                u = on_any_mesh(functools.partial(rotate_back, layout), own, u, like=u)
             steps.append(u)
 
-        if not precise:
-            steps = _even_out(steps, shared, jacobian, pretrained or state.trained)
+        mixed = [i for i, layout in enumerate(shapes) if shared[i] and _is_mixed(layout)]
+        found = [steps[i] for i in mixed]
+        if mixed and not pretrained:
+            uses = _uses_per_weight(jacobian, sum(u.size for u in found))
+            most_rows = max(int(uses / _constants.USES_PER_SIDE), 1)
+            even = functools.partial(orthogonalize, [shapes[i] for i in mixed], most_rows)
+            found = on_any_mesh(even, found, [1 - traits[i].narrowness for i in mixed], like=found)
+        for i, u in zip(mixed, found, strict=True):
+            steps[i] = (
+                once(_constants.MATRIX_GAIN ** (1 - traits[i].narrowness)).astype(u.dtype) * u
+            )
 
-        floor = state.floor
-        if search is not False and any(shared):
-            means = [v.mean().astype(floor.dtype) for v in itertools.compress(nu, shared) if v.size]
-            floor = _constants.NOISE_FLOOR**2 * jnp.median(jnp.stack(means))
-        unflatten = functools.partial(jax.tree.unflatten, structure)
+        # Biases that outrun small matrices switch off whole layers of ReLUs.
+        ramp = once(jnp.minimum((age + 1) / longest, 1))
+        for i, (layout, x) in enumerate(zip(shapes, weights, strict=True)):
+            if mixed and shared[i] and layout.is_vector:
+                steps[i] *= ramp.astype(steps[i].dtype)
+            if _is_mixed(layout) and x is not None:
+                steps[i] += traits[i].pull.astype(steps[i].dtype) * x
+
+        stored = state.traits
+        if search is not False:
+            floor = noise_floor(list(itertools.compress(nu, shared)))
+            rows = []
+            for i, layout in enumerate(shapes):
+                v, x = nu[i] if str(i) in sides else None, weights[i] if _is_mixed(layout) else None
+                rows.append(revise(layout, traits[i], grads[i], v, x, shared[i] * floor))
+            stored = store_rows(rows)
+            kept = sides, mu, nu
+            sides, mu, nu = on_any_mesh(functools.partial(refresh, shapes), *kept, like=kept)
+        steps, mu, nu = (jax.tree.unflatten(structure, leaves) for leaves in (steps, mu, nu))
         count = optax.safe_increment(state.count)
-        return unflatten(steps), ScaleByMatrixAdamState(
-            count, unflatten(mu), unflatten(nu), floor, state.trained, sides
-        )
+        return steps, ScaleByMatrixAdamState(count, mu, nu, stored, state.sides | sides)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
-
-
-def _mostly_rotated(leaves: list[jax.Array], sides: dict[str, Sides]) -> bool:
-    """Whether most of the matrices' entries have an eigenbasis."""
-    sizes = {str(i): x.size for i, x in enumerate(leaves) if min(matrix_shape(x.shape)[1:]) > 1}
-    return 2 * sum(sizes[i] for i in sides) > sum(sizes.values())
 
 
 def _shared(updates: optax.Updates, jacobian: Jacobian | None) -> list[bool]:

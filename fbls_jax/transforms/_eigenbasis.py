@@ -1,78 +1,114 @@
 """Coordinates in which a matrix's gradient is uncorrelated along each side, as in SOAP."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import matrix_shape
-from fbls_jax._base._trees import matmul
+from fbls_jax._base._matrices import Layout, merge, split
+from fbls_jax._base._trees import map_stacked, matmul
+
+_AXES = {"rows": 1, "columns": 2}
+_CHOLESKY_PASSES = 6
 
 
 class Side(NamedTuple):
-    """For a stack of matrices: the gradients' covariance along one side, and its eigenvectors."""
+    """For each block of one side of a stack: the gradients' covariance, and its eigenvectors."""
 
     covariance: jax.Array
     basis: jax.Array
 
 
-Sides = dict[str, Side]  # Under "rows" and "columns", for the sides that are short enough.
+Sides = dict[str, Side]  # Under "rows" and "columns".
 
 
-def init_sides(x: jax.Array) -> Sides:
-    """The identity basis, or nothing for a vector."""
-    count, *sizes = matrix_shape(x.shape)
-    return {
-        name: Side(
-            jnp.zeros((count, n, n), x.dtype), jnp.tile(jnp.eye(n, dtype=x.dtype), (count, 1, 1))
-        )
-        for name, n in zip(("rows", "columns"), sizes, strict=True)
-        if min(sizes) > 1 and n <= _constants.LARGEST_ROTATED_SIDE and not jnp.iscomplexobj(x)
-    }
+def init_sides(layout: Layout, dtype: jnp.dtype) -> Sides:
+    """The identity basis."""
+    sides = {}
+    for name, axis in _AXES.items():
+        blocks = -(-layout.shape[axis] // _constants.BLOCK)
+        identity = jnp.eye(-(-layout.shape[axis] // blocks), dtype=dtype)
+        basis = jnp.tile(identity, (layout.shape[0] * blocks, 1, 1))
+        sides[name] = Side(jnp.zeros_like(basis), basis)
+    return sides
 
 
-def _apply(maps: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    """Aᵀ·x·B, for the maps A of the rows and B of the columns."""
-    y = x.reshape(matrix_shape(x.shape))
-    y = matmul(maps["rows"].mT, y) if "rows" in maps else y
-    return (matmul(y, maps["columns"]) if "columns" in maps else y).reshape(x.shape)
+@functools.partial(jax.jit, static_argnums=0)
+def change_basis(layout: Layout, maps: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+    """Aᵀ·x·B, where A and B are block-diagonal maps of the rows and of the columns."""
+    y = layout.stack(x)
+    for name, blocks in maps.items():
+        axis = _AXES[name]
+        y = merge(matmul(blocks.mT, split(y, axis, blocks.shape[-1])), axis, layout.shape)
+    return layout.unstack(y, x.shape)
 
 
-@jax.jit
-def rotate(sides: Sides, gradient: jax.Array, rate: jax.Array) -> tuple[Sides, jax.Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def rotate(layout: Layout, sides: Sides, gradient: jax.Array, rate: jax.Array) -> tuple[Sides, Any]:
     """Averages a gradient into the covariances at `rate`, and gives it in their eigenbases."""
-    g, new = gradient.reshape(matrix_shape(gradient.shape)), {}
+    new = {}
     for name, (covariance, basis) in sides.items():
-        product = matmul(g, g.mT) if name == "rows" else matmul(g.mT, g)
-        new[name] = Side(covariance + rate.astype(g.dtype) * (product - covariance), basis)
-    return new, _apply({name: side.basis for name, side in sides.items()}, gradient)
+        g = split(layout.stack(gradient), _AXES[name], basis.shape[-1])
+        new[name] = Side(covariance + rate.astype(g.dtype) * (matmul(g, g.mT) - covariance), basis)
+    return new, change_basis(layout, {name: side.basis for name, side in sides.items()}, gradient)
 
 
-@jax.jit
-def rotate_back(sides: Sides, update: jax.Array) -> jax.Array:
+def rotate_back(layout: Layout, sides: Sides, update: jax.Array) -> jax.Array:
     """An update in the array's own coordinates."""
-    return _apply({name: side.basis.mT for name, side in sides.items()}, update)
+    return change_basis(layout, {name: side.basis.mT for name, side in sides.items()}, update)
 
 
 @jax.custom_batching.sequential_vmap
-def _orthonormal(stack: jax.Array) -> jax.Array:
+def _householder(stack: jax.Array) -> jax.Array:
     """Q of QR, one matrix at a time: concurrent batched factorisations can deadlock on a CPU."""
-    if len(stack) == 1:
-        return jnp.linalg.qr(stack[0])[0][None]
     return jax.lax.map(lambda x: jnp.linalg.qr(x)[0], stack)
 
 
+def cholesky_qr(stack: jax.Array) -> jax.Array:
+    """Q of QR for all the matrices at once, which a GPU's own QR would take in turn.
+
+    Each shifted pass divides the condition number by about 80 in float32, and the last has no
+    shift. See Fukaya et al., "Shifted Cholesky QR for computing the QR factorization of
+    ill-conditioned matrices", 2020.
+    """
+    shift = 10 * stack.shape[-1] * jnp.finfo(stack.dtype).eps * jnp.eye(stack.shape[-1])
+    for passes_left in reversed(range(_CHOLESKY_PASSES)):
+        stack /= jnp.linalg.norm(stack, axis=1, keepdims=True)
+        gram = matmul(stack.mT, stack) + bool(passes_left) * shift.astype(stack.dtype)
+        factor = jnp.linalg.cholesky(gram)
+        stack = jax.lax.linalg.triangular_solve(factor, stack, lower=True, transpose_a=True)
+    return stack
+
+
 @jax.jit
-def refresh(sides: Sides, mu: jax.Array, nu: jax.Array) -> tuple[Sides, jax.Array, jax.Array]:
-    """Takes one step of orthogonal iteration, and carries Adam's moments over to the new bases."""
-    new, changes = {}, {}
-    for name, (covariance, basis) in sides.items():
-        info = jnp.finfo(basis.dtype)
-        mean = jnp.trace(covariance, axis1=1, axis2=2)[:, None, None] / basis.shape[-1]
-        # The shift keeps the directions that no gradient has touched.
-        image = matmul(covariance / jnp.maximum(mean, info.tiny), basis) + info.eps * basis
-        order = jnp.argsort(-(basis * image).sum(1, keepdims=True))
-        turned = _orthonormal(jnp.take_along_axis(image, order, axis=2))
-        new[name], changes[name] = Side(covariance, turned), matmul(basis.mT, turned)
-    return new, _apply(changes, mu), _apply(jax.tree.map(jnp.square, changes), nu)
+def _iterate(side: Side) -> tuple[jax.Array, jax.Array]:
+    """One step of orthogonal iteration: the new basis, and the same in the old one's terms."""
+    (covariance, basis), info = side, jnp.finfo(side.basis.dtype)
+    mean = jnp.trace(covariance, axis1=1, axis2=2)[:, None, None] / basis.shape[-1]
+    # The shift keeps the directions that no gradient has touched, and the floor keeps their order.
+    image = matmul(covariance / jnp.maximum(mean, info.tiny), basis) + info.eps * basis
+    order = jnp.argsort(-jnp.maximum((basis * image).sum(1, keepdims=True), 2 * info.eps))
+    image = jnp.take_along_axis(image, order, axis=2)
+    turned = jax.lax.platform_dependent(image, cpu=_householder, default=cholesky_qr)
+    change = matmul(basis.mT, turned)
+    # A factorisation that failed leaves its block as it was.
+    error = abs(jnp.square(change).sum(2, keepdims=True) - 1).max(1, keepdims=True)
+    sound, identity = error < info.eps**0.25, jnp.eye(basis.shape[-1], dtype=basis.dtype)
+    return jnp.where(sound, turned, basis), jnp.where(sound, change, identity)
+
+
+def refresh(
+    layouts: list[Layout], sides: dict[str, Sides], mu: list[jax.Array], nu: list[jax.Array]
+) -> tuple[dict[str, Sides], list[jax.Array], list[jax.Array]]:
+    """Refines the bases of the leaves at these positions, and carries Adam's moments over."""
+    turned = iter(map_stacked(_iterate, [side for own in sides.values() for side in own.values()]))
+    new, mu, nu = {}, list(mu), list(nu)
+    for key, own in sides.items():
+        i, found = int(key), {name: next(turned) for name in own}
+        new[key] = {name: own[name]._replace(basis=basis) for name, (basis, _) in found.items()}
+        changes = {name: change for name, (_, change) in found.items()}
+        mu[i] = change_basis(layouts[i], changes, mu[i])
+        nu[i] = change_basis(layouts[i], jax.tree.map(jnp.square, changes), nu[i])
+    return new, mu, nu

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base._checks import check_range
+from fbls_jax._base._matrices import called
 
 
 def decay_moving_weights(weight_decay: float, mask: Any = None) -> optax.GradientTransformation:
@@ -56,9 +57,7 @@ def scale_by_multipliers(multipliers: Any | Callable[[Any], Any]) -> optax.Gradi
         return jax.tree.map(lambda u: u * factor, part)
 
     def scale(updates: Any, params: Any) -> Any:
-        # A tree can be callable too, as an Equinox module is.
-        is_function = callable(multipliers) and jax.tree_util.all_leaves([multipliers])
-        factors = multipliers(params) if is_function else multipliers
+        factors = called(multipliers, params)
         structure: Any = jax.tree.structure(factors)
         try:
             parts = structure.flatten_up_to(updates)

@@ -1,48 +1,61 @@
 """Evening out the singular values of an update, as Muon does."""
 
-import collections
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import matrix_shape, on_any_mesh
+from fbls_jax._base._matrices import Layout, merge, split
+from fbls_jax._base._trees import map_stacked
 from fbls_jax.weightings._normalization import reciprocal
 
 
-def _newton_schulz(x: jax.Array) -> jax.Array:
-    """For a stack of wide matrices of unit norm, the same with singular values near 1."""
-    for a, b, c in _constants.NEWTON_SCHULZ:
+def _norm(stack: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(stack, axis=(1, 2), keepdims=True)
+
+
+def newton_schulz(x: jax.Array) -> jax.Array:
+    """For a stack of wide matrices of at most unit norm, the same with singular values near 1."""
+    for turn, (a, b, c) in enumerate(_constants.NEWTON_SCHULZ):
         square = x @ x.conj().mT
-        x = (a * jnp.eye(x.shape[1], dtype=x.dtype) + b * square + c * square @ square) @ x
+        # The square's norm bounds the largest singular value far more tightly than that of x does.
+        scale = 1 if turn else reciprocal(_norm(square))
+        square *= scale
+        identity = jnp.eye(x.shape[1], dtype=x.dtype)
+        x = ((a * identity + b * square + c * square @ square) * scale**0.5) @ x
     return x
 
 
 @jax.jit
-def _even_out(arrays: list[jax.Array]) -> list[jax.Array]:
-    """`orthogonalize` for arrays of one shape, in one stack."""
-    _, rows, columns = shape = matrix_shape(arrays[0].shape)
-    fast = jax.default_backend() != "cpu" and arrays[0].dtype == jnp.float32
-    stacks = [x.reshape(shape) for x in arrays]
-    norms = [jnp.linalg.norm(x, axis=(1, 2), keepdims=True) for x in stacks]
-    unit = jnp.concatenate([x * reciprocal(n) for x, n in zip(stacks, norms, strict=True)])
-    unit = unit.astype(jnp.bfloat16 if fast else unit.dtype)
-    even = _newton_schulz(unit.mT).mT if rows > columns else _newton_schulz(unit)
-    gain = _constants.ORTHOGONAL_GAIN / min(rows, columns) ** 0.5
-    return [
-        (part.astype(x.dtype) * (gain * norm)).reshape(x.shape)
-        for part, norm, x in zip(jnp.split(even, len(arrays)), norms, arrays, strict=True)
-    ]
+def _polar(blocks: tuple[jax.Array, jax.Array]) -> jax.Array:
+    x, weights = blocks
+
+    def unless_idle(x: jax.Array) -> jax.Array:
+        return jax.lax.cond(weights.any(), newton_schulz, lambda x: x, x)
+
+    def with_no_branch(x: jax.Array) -> jax.Array:
+        quick = jnp.bfloat16 if x.dtype == jnp.float32 else x.dtype
+        return newton_schulz(x.astype(quick)).astype(x.dtype)
+
+    unit = x * reciprocal(_norm(x))
+    return jax.lax.platform_dependent(unit, cpu=unless_idle, default=with_no_branch)
 
 
-def orthogonalize(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Gives each matrix equal singular values, and three times its norm if it is of full rank."""
-    groups = collections.defaultdict(list)
-    for i, x in enumerate(arrays):
-        groups[x.shape, x.dtype].append(i)
-    results: dict[int, jax.Array] = {}
-    for members in groups.values():
-        group = [arrays[i] for i in members]
-        results.update(zip(members, on_any_mesh(_even_out, group, like=group), strict=True))
-    return [results[i] for i in range(len(arrays))]
+def orthogonalize(
+    layouts: list[Layout], most_rows: int, arrays: list[jax.Array], weights: list[jax.Array]
+) -> list[jax.Array]:
+    """Moves each matrix, by its weight, to one of the same norm with equal singular values.
+
+    A shorter side of over `most_rows` is taken in blocks, which costs less in proportion.
+    """
+    stacks = [layout.stack(x) for layout, x in zip(layouts, arrays, strict=True)]
+    axes = [1 if x.shape[1] <= x.shape[2] else 2 for x in stacks]
+    blocks = [split(x, axis, most_rows) for x, axis in zip(stacks, axes, strict=True)]
+    polar = map_stacked(
+        _polar, [(x, jnp.full(len(x), w)) for x, w in zip(blocks, weights, strict=True)]
+    )
+    results = []
+    for i, (x, weight) in enumerate(zip(stacks, weights, strict=True)):
+        even = merge(polar[i], axes[i], x.shape)
+        even *= weight.astype(x.dtype) * _norm(x) * reciprocal(_norm(even))
+        results.append(layouts[i].unstack(even + (1 - weight).astype(x.dtype) * x, arrays[i].shape))
+    return results

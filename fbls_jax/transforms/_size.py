@@ -1,6 +1,6 @@
 """Measuring each array's step against the array's own size."""
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._matrices import is_small_network, matrix_shape
-from fbls_jax._base._trees import widen
-
-_MOST_STACKED = 40
+from fbls_jax._base._matrices import Layout, layouts
+from fbls_jax._base._trees import rms, store_rows, widen
 
 
 class ScaleByInitialSizeState(NamedTuple):
@@ -27,48 +25,44 @@ class ScaleByInitialSizeState(NamedTuple):
     idle: jax.Array
 
 
-def _is_vector(x: jax.Array) -> bool:
-    return min(matrix_shape(x.shape)[1:]) <= 1
-
-
-def _vector_size(x: jax.Array, before: Any) -> jax.Array:
-    rms = jnp.sqrt((abs(widen(x)) ** 2).sum() / max(x.size, 1))
-    return jnp.maximum(jnp.minimum(before, _constants.VECTOR_SIZE), _constants.VECTOR_SHARE * rms)
-
-
-@jax.jit
-def _measure(x: jax.Array, small: bool = False) -> jax.Array:
-    if _is_vector(x):
+@functools.partial(jax.jit, static_argnums=0)
+def _measure(layout: Layout, x: jax.Array) -> jax.Array:
+    if layout.is_vector:
         # A scalar that does not start at zero is a coefficient, whose first guess gives its scale.
-        size = _vector_size(x, jnp.where(x != 0, abs(x), jnp.inf) if x.ndim == 0 else jnp.inf)
+        guess = jnp.where(x != 0, abs(x), jnp.inf) if x.ndim == 0 else jnp.inf
+        size = _vector_size(x, guess)
     else:
-        sides = matrix_shape(x.shape)[1:]
-        floor = _constants.SMALLEST_GAIN / math.prod(sides) ** 0.25
-        size = jnp.maximum(widen(x).std(), jnp.maximum(floor, small / max(sides) ** 0.5))
+        size = jnp.maximum(widen(x).std(), layout.usual_size)
     return jnp.array([size, 1], jnp.float32)
 
 
-@jax.jit
-def _revise(sizes: jax.Array, update: jax.Array, x: jax.Array, steps: jax.Array) -> jax.Array:
+def _vector_size(x: jax.Array, before: Any) -> jax.Array:
+    return jnp.maximum(
+        jnp.minimum(before, _constants.VECTOR_SIZE), _constants.VECTOR_SHARE * rms(x)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _revise(layout: Layout, row: jax.Array, update: Any, x: Any, steps: jax.Array) -> jax.Array:
     """The share falls while the array stands still, and rises while it moves."""
-    size = _vector_size(x, sizes[0]) if _is_vector(x) else sizes[0]
-    share = sizes[1] + jnp.where((update != 0).any(), steps, -steps) / _constants.RELEASE_STEPS
+    size = _vector_size(x, row[0]) if layout.is_vector else row[0]
+    share = row[1] + jnp.where((update != 0).any(), steps, -steps) / _constants.RELEASE_STEPS
     return jnp.array([size, jnp.clip(share, 1 / _constants.RELEASE_STEPS, 1)], jnp.float32)
 
 
-def _stored(rows: list[jax.Array]) -> jax.Array | list[jax.Array]:
-    """One array is quicker to pass to a device, but then equal layers cannot share a kernel."""
-    return jnp.stack(rows) if 0 < len(rows) <= _MOST_STACKED else rows
-
-
-def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
+def scale_by_initial_size(
+    weight_dimension_numbers: Any = None,
+) -> optax.GradientTransformationExtraArgs:
     """Multiplies each array's update by the array's size at the start, so one rate suits them all.
 
-    A matrix's size is its standard deviation, and at least 0.3/⁴√(rows × columns). In a network of
-    up to 2¹⁸ parameters it is also at least 1/√(longer side), as after a usual start. A vector's is
-    0.1, or an eighth of its present root mean square if that is more, so that it can travel far.
-    A scalar that starts at less than 0.1, and not at zero, has its magnitude in place of the 0.1.
-    An array whose update is zero for a while, such as a frozen one, warms up once it moves.
+    A matrix's size is its standard deviation, and at least that of a usual start, 1/√(longer side).
+    A vector's is 0.1, or a third of its present root mean square if that is more, so that it can
+    travel far. A scalar that starts at less than 0.1, and not at zero, has its magnitude in place
+    of the 0.1. An array whose update is zero for a while, such as a frozen one, warms up once it
+    moves.
+
+    Args:
+        weight_dimension_numbers: as for `scale_by_matrix_adam`.
 
     Returns:
         A transformation whose state is a `ScaleByInitialSizeState`.
@@ -80,9 +74,13 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
         [2. 2.] [0.1]
     """
 
+    def shapes(params: optax.Params) -> list[Layout]:
+        """A matrix that is told to take Adam's step is still sized as a matrix."""
+        both = zip(layouts(params, weight_dimension_numbers), layouts(params), strict=True)
+        return [guess if stated.is_vector else stated for stated, guess in both]
+
     def init_fn(params: optax.Params) -> ScaleByInitialSizeState:
-        small = is_small_network(params)
-        sizes = _stored([_measure(x, small) for x in jax.tree.leaves(params)])
+        sizes = store_rows(list(map(_measure, shapes(params), jax.tree.leaves(params))))
         return ScaleByInitialSizeState(sizes, jnp.zeros((), jnp.int32))
 
     def update_fn(
@@ -99,9 +97,9 @@ def scale_by_initial_size() -> optax.GradientTransformationExtraArgs:
         elif params is None:
             raise ValueError("params=None: scale_by_initial_size needs the parameters in `update`.")
         else:  # First, so that a search tests the sizes that the next steps will take.
-            each = zip(state.sizes, leaves, jax.tree.leaves(params), strict=True)
+            each = zip(shapes(params), state.sizes, leaves, jax.tree.leaves(params), strict=True)
             rows = [_revise(*arrays, state.idle + 1) for arrays in each]
-            state = ScaleByInitialSizeState(_stored(rows), jnp.zeros_like(state.idle))
+            state = ScaleByInitialSizeState(store_rows(rows), jnp.zeros_like(state.idle))
         scaled = (u * (s[0] * s[1]).astype(u.real.dtype) for u, s in zip(leaves, rows, strict=True))
         return jax.tree.unflatten(structure, scaled), state
 

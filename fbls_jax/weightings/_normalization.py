@@ -62,7 +62,7 @@ class GradientHistory(NamedTuple):
         norms = jnp.sqrt(diagonal(gramian))
         new = self.observe_norms(norms, memory)
         scales = reciprocal(jnp.maximum(new.mean_norms, norms / _constants.LARGEST_NORM))
-        rate = jnp.minimum(spacing / _constants.GRAM_MEMORY, 1 / _constants.FEWEST_NORMS)
+        rate = jnp.minimum(spacing / _constants.LONG_MEMORY, 1 / _constants.FEWEST_NORMS)
         average = self.gramian + rate.astype(norms.dtype) * (
             rescale(gramian, scales) - self.gramian
         )

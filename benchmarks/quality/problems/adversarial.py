@@ -38,7 +38,7 @@ class Domains(Setup):
         photos = _halved(cifar10.load(data / "cifar-10")[0].inputs[:, 2:30, 2:30].mean(-1) + 1) / 2
 
         def on_photos(digits: np.ndarray) -> np.ndarray:
-            return abs(np.resize(photos, (len(digits), 14, 14)) * 0.6 - _halved(digits) / 255)
+            return np.maximum(np.resize(photos, (len(digits), 14, 14)) / 3, _halved(digits) / 255)
 
         plain, rest = np.split(train.inputs, 2)
         self.model: Any = Net(relu_layers(128, 64), [(10,), (64, 1)])
