@@ -102,11 +102,13 @@ def step_of(layer, params, rows):
     return directions(tx, np.float32(grads), jacobian=jac)[-1]
 
 
-def test_the_batch_decides_how_coarse_the_step_is_and_never_its_length():
-    steps = [step_of(jnp.matmul, jnp.eye(64), rows) for rows in (1, 32, 255, 256, 4096)]
-    np.testing.assert_allclose(np.linalg.norm(steps, axis=(1, 2)), np.linalg.norm(steps[0]), 0.01)
-    spectral = np.linalg.norm(steps, 2, axis=(1, 2))
-    assert (np.diff(spectral) < 0.01).all() and spectral[-1] < spectral[0] / 1.5
+def test_neighbouring_batches_take_neighbouring_steps():
+    batches = 1, 32, 255, 256, 4096
+    steps = [step_of(jnp.matmul, jnp.eye(64), rows) for rows in batches]
+    lengths = np.linalg.norm(steps, axis=(1, 2))
+    np.testing.assert_allclose(lengths / lengths[0], [1, 1, 8**0.25, 8**0.25, 2], 0.01)
+    spectral = np.linalg.norm(steps, 2, axis=(1, 2)) / lengths
+    assert (np.diff(spectral) < 1e-3).all() and spectral[-1] < spectral[0] / 1.5
 
     def ragged(x, w):
         return jax.lax.ragged_dot(x, w, jnp.array([len(x)]))

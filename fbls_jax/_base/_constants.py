@@ -57,8 +57,9 @@ LONGEST_ASPECT = 16
 """A matrix that is longer than this, and than as many blocks, is a table of rows."""
 USES_PER_SIDE = 4
 """With this many rows of batch for each of a block's, orthogonalising adds half to a step."""
-MATRIX_GAIN = 2.0
-"""A preconditioned step has no dominant direction to overshoot in, and so can be longer."""
+SMALL_BATCH, LARGEST_GAIN = 32, 2.0
+"""A larger batch is less noisy, and an orthogonalised step grows with its fourth root, up to this.
+Transformers want the longer step, while at 32 rows it nearly doubles a rare task's loss."""
 NORM_BOUND, PULL = 2.0, 0.2
 """Beyond this many times its start, a matrix is pulled back by a step that grows to about that of
 pure noise. So noise cannot take it further, while a steady gradient can."""
@@ -70,7 +71,7 @@ MAX_LEARNING_RATE = 0.1
 VECTOR_SIZE = 0.1
 """Biases and gains start at 0 or 1, which says nothing of how far they must move."""
 VECTOR_SHARE = 1 / 3
-"""A vector's size is at least this share of its magnitude, as a gain or a physical constant needs."""
+"""A vector's size is at least this share of its magnitude, as gains and constants need."""
 FIRST_FALL = 0.99
 """A schedule that is this far below its highest value so far has passed its peak."""
 WARMUP_SHARE = 0.15

@@ -86,7 +86,7 @@ def scale_by_matrix_adam(
 
     Returns:
         A transformation whose state is a `ScaleByMatrixAdamState`. Its updates point uphill. For a
-        steady gradient their entries are of about unit size, and twice that in a shared matrix.
+        steady gradient their entries are of about unit size, and up to twice that in a matrix.
 
     References:
         Vyas et al., "SOAP: Improving and stabilizing Shampoo using Adam", 2024. Jordan et al.,
@@ -147,15 +147,14 @@ def scale_by_matrix_adam(
 
         mixed = [i for i, layout in enumerate(shapes) if shared[i] and _is_mixed(layout)]
         found = [steps[i] for i in mixed]
+        uses = _uses_per_weight(jacobian if mixed else None, sum(u.size for u in found))
+        gain = min(max(uses / _constants.SMALL_BATCH, 1) ** 0.25, _constants.LARGEST_GAIN)
         if mixed and not pretrained:
-            uses = _uses_per_weight(jacobian, sum(u.size for u in found))
             most_rows = max(int(uses / _constants.USES_PER_SIDE), 1)
             even = functools.partial(orthogonalize, [shapes[i] for i in mixed], most_rows)
             found = on_any_mesh(even, found, [1 - traits[i].narrowness for i in mixed], like=found)
         for i, u in zip(mixed, found, strict=True):
-            steps[i] = (
-                once(_constants.MATRIX_GAIN ** (1 - traits[i].narrowness)).astype(u.dtype) * u
-            )
+            steps[i] = once(gain ** (1 - traits[i].narrowness)).astype(u.dtype) * u
 
         # Biases that outrun small matrices switch off whole layers of ReLUs.
         ramp = once(jnp.minimum((age + 1) / longest, 1))
