@@ -44,6 +44,11 @@ def default(problem: Problem, subjects: Sequence[str]) -> Columns:
     return columns
 
 
+def steps(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """In 0.85 of the steps, over tuned Muon in all of them."""
+    return {f"`{name}`": Column(Entry(name, 0.85), Entry("muon")) for name in subjects}
+
+
 def cost(problem: Problem, subjects: Sequence[str]) -> Columns:
     """Wall time, without compilation, and the state's bytes, over Adam's."""
     rival = Entry("soap" if problem.pde else "muon")
@@ -111,6 +116,7 @@ TABLES: dict[str, Callable[[Problem, Sequence[str]], Columns]] = {
     table.__name__: table
     for table in (
         default,
+        steps,
         cost,
         no_schedule,
         longer,

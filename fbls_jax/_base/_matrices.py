@@ -110,16 +110,17 @@ def called(option: Any, params: Any) -> Any:
 
 
 def split(x: jax.Array, axis: int, most: int) -> jax.Array:
-    """Cuts the rows (1) or columns (2) of a stack into equal blocks, as the rows of a new stack."""
-    x = jnp.moveaxis(x, axis, 1)
-    blocks = -(-x.shape[1] // most)
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % blocks), (0, 0)))
-    return x.reshape(len(x) * blocks, -1, x.shape[2])
+    """Cuts the rows (1) or the columns (2) of a stack into equal blocks, and stacks those."""
+    blocks = -(-x.shape[axis] // most)
+    x = jnp.pad(x, [(0, -n % blocks if i == axis else 0) for i, n in enumerate(x.shape)])
+    x = x.reshape(*x.shape[:axis], blocks, -1, *x.shape[axis + 1 :])
+    return jax.lax.collapse(jnp.moveaxis(x, axis, 1), 0, 2)
 
 
 def merge(blocks: jax.Array, axis: int, shape: Sequence[int]) -> jax.Array:
     """The inverse of `split`, for a stack of this shape."""
-    return jnp.moveaxis(blocks.reshape(shape[0], -1, blocks.shape[2])[:, : shape[axis]], 1, axis)
+    x = jnp.moveaxis(blocks.reshape(shape[0], -1, *blocks.shape[1:]), 1, axis)
+    return jax.lax.collapse(x, axis, axis + 2)[:, : shape[1], : shape[2]]
 
 
 def on_any_mesh(fn: Callable[..., Any], *args: Any, like: Any) -> Any:

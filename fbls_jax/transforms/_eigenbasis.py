@@ -40,8 +40,9 @@ def change_basis(layout: Layout, maps: dict[str, jax.Array], x: jax.Array) -> ja
     """Aᵀ·x·B, where A and B are block-diagonal maps of the rows and of the columns."""
     y = layout.stack(x)
     for name, blocks in maps.items():
-        axis = _AXES[name]
-        y = merge(matmul(blocks.mT, split(y, axis, blocks.shape[-1])), axis, layout.shape)
+        x_blocks = split(y, _AXES[name], blocks.shape[-1])
+        turned = matmul(blocks.mT, x_blocks) if name == "rows" else matmul(x_blocks, blocks)
+        y = merge(turned, _AXES[name], layout.shape)
     return layout.unstack(y, x.shape)
 
 
@@ -51,7 +52,8 @@ def rotate(layout: Layout, sides: Sides, gradient: jax.Array, rate: jax.Array) -
     new = {}
     for name, (covariance, basis) in sides.items():
         g = split(layout.stack(gradient), _AXES[name], basis.shape[-1])
-        new[name] = Side(covariance + rate.astype(g.dtype) * (matmul(g, g.mT) - covariance), basis)
+        change = (matmul(g, g.mT) if name == "rows" else matmul(g.mT, g)) - covariance
+        new[name] = Side(covariance + rate.astype(g.dtype) * change, basis)
     return new, change_basis(layout, {name: side.basis for name, side in sides.items()}, gradient)
 
 

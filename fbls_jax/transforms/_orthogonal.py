@@ -14,14 +14,16 @@ def _norm(stack: jax.Array) -> jax.Array:
 
 
 def newton_schulz(x: jax.Array) -> jax.Array:
-    """For a stack of wide matrices of at most unit norm, the same with singular values near 1."""
+    """For a stack of matrices of at most unit norm, the same with singular values near 1."""
+    tall = x.shape[1] > x.shape[2]
     for turn, (a, b, c) in enumerate(_constants.NEWTON_SCHULZ):
-        square = x @ x.conj().mT
+        square = x.conj().mT @ x if tall else x @ x.conj().mT
         # The square's norm bounds the largest singular value far more tightly than that of x does.
         scale = 1 if turn else reciprocal(_norm(square))
         square *= scale
-        identity = jnp.eye(x.shape[1], dtype=x.dtype)
-        x = ((a * identity + b * square + c * square @ square) * scale**0.5) @ x
+        identity = jnp.eye(square.shape[1], dtype=x.dtype)
+        factor = (a * identity + b * square + c * square @ square) * scale**0.5
+        x = x @ factor if tall else factor @ x
     return x
 
 
