@@ -79,7 +79,7 @@ def train(
 
     if adam is None:
         schedule = optax.cosine_decay_schedule(1.0, args.steps)
-        tx: Any = fb.fbls(len(tasks), schedule, pretrained=not args.lora)  # Adapters start anew.
+        tx: Any = fb.fbls(len(tasks), schedule)
         step: Any = fb.make_step(loss_fn, tx)
     else:
         tx = adam.optimizer(args.steps)

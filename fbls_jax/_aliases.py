@@ -59,7 +59,8 @@ def fbls(
         mask: as for `optax.adamw`: which parameters decay.
         multipliers: a tree prefix of `params`, or a function that returns one, of numbers that
             scale each part's update. Zero freezes a part exactly.
-        pretrained: whether the weights are trained already. By default `init` judges that.
+        pretrained: whether the shared weights are trained already. By default `init` judges each
+            matrix.
         optimizer: takes the place of `scale_by_matrix_adam()`. It turns a gradient into a direction
             of about unit size that points uphill, as `optax.scale_by_adam()` does.
         weighting: any of `fb.weightings`, in place of `balance_tasks`. One that reads the Gram

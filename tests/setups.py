@@ -11,8 +11,6 @@ from jax.flatten_util import ravel_pytree
 
 import fbls_jax as fb
 
-WIDTH = 16
-
 
 class Program(NamedTuple):
     """What needs compiling anew."""
@@ -25,6 +23,7 @@ class Program(NamedTuple):
     peak: float | None = 1.0  # Of a cosine schedule.
     flat: bool = False  # Whether the encoder reads all the parameters, as one vector.
     split: bool = True
+    width: int = 16
 
 
 class Knobs(NamedTuple):
@@ -46,6 +45,7 @@ class Knobs(NamedTuple):
     orthogonality: float = 0.0
     activity: float = 0.0
     rounding: float = 0.0
+    input_scale: float = 1.0
 
 
 def _init(program, knobs, key):
@@ -53,8 +53,14 @@ def _init(program, knobs, key):
         return gain * jax.random.normal(key, (rows, columns)) / rows**0.5, jnp.zeros(columns)
 
     a, b, c = jax.random.split(key, 3)
-    encoder = [dense(a, 4, WIDTH, knobs.gain), dense(b, WIDTH, WIDTH, knobs.gain)]
-    return {"encoder": encoder, "heads": dense(c, WIDTH, program.num_tasks, knobs.head_gain)}
+    encoder = [
+        dense(a, 4, program.width, knobs.gain),
+        dense(b, program.width, program.width, knobs.gain),
+    ]
+    return {
+        "encoder": encoder,
+        "heads": dense(c, program.width, program.num_tasks, knobs.head_gain),
+    }
 
 
 def _data(program, key, size):
@@ -67,7 +73,7 @@ def _encode(program, knobs, params, x, step):
     if program.flat:
         vector, unravel = ravel_pytree(params)
         params = unravel(vector)
-    z = x
+    z = x * jnp.asarray(knobs.input_scale, x.dtype)
     for w, b in params["encoder"]:
         z = jax.nn.gelu(z @ w + b)
     return z + jnp.asarray(knobs.latent_offset, z.dtype), knobs.skip_scale * x
@@ -80,7 +86,7 @@ def _fits(knobs, params, latent, y):
 
 def _orthogonality(params):
     w = params["encoder"][1][0]
-    return ((w.T @ w - jnp.eye(WIDTH)) ** 2).sum()
+    return ((w.T @ w - jnp.eye(len(w))) ** 2).sum()
 
 
 def _losses(knobs, params, latent, y):

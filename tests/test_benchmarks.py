@@ -139,6 +139,42 @@ def test_bert_reads_a_folder_ignores_padding_and_starts_lora_unchanged(tmp_path)
         np.testing.assert_allclose(z, expected, atol=1e-4)
 
 
+def test_gpt2_is_read_as_hugging_face_saves_it_and_other_models_are_refused(tmp_path):
+    shapes = {"wte.weight": (11, 8), "wpe.weight": (6, 8)}
+    parts = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "ln_1": (8,), "ln_2": (8,)}
+    parts |= {"mlp.c_fc": (8, 12), "mlp.c_proj": (12, 8)}
+    for name, shape in {"ln_f": (8,), **{f"h.0.{k}": s for k, s in parts.items()}}.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    rng = np.random.default_rng(0)
+    w = {name: rng.normal(0, 0.5, shape).astype("f") for name, shape in shapes.items()}
+    save_file({f"transformer.{k}": x for k, x in w.items()}, tmp_path / "model.safetensors")
+    config = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def dense(name, x):
+        return x @ w[f"h.0.{name}.weight"] + w[f"h.0.{name}.bias"]
+
+    def norm(name, x):
+        return (x - x.mean(1)[:, None]) / x.std(1)[:, None] * w[f"{name}.weight"] + w[
+            f"{name}.bias"
+        ]
+
+    x = w["wte.weight"][[3, 0, 9]] + w["wpe.weight"][:3]
+    heads = np.hsplit(dense("attn.c_attn", norm("h.0.ln_1", x)), 6)
+    future = np.triu(np.full((3, 3), -np.inf), 1)
+    mixed = [special.softmax(q @ k.T / 2 + future, 1) @ v for q, k, v in (heads[::2], heads[1::2])]
+    x = x + dense("attn.c_proj", np.hstack(mixed))
+    h = dense("mlp.c_fc", norm("h.0.ln_2", x))
+    x = x + dense("mlp.c_proj", h / 2 * (1 + np.tanh(0.797885 * (h + 0.044715 * h**3))))
+    model, params = hub.load(tmp_path)
+    z = jax.jit(model.encode)(params, np.array([[3, 0, 9, -1, -1]]))
+    np.testing.assert_allclose(z[0], norm("ln_f", x).mean(0), atol=1e-4)
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "llama"}))
+    with pytest.raises(DataError, match="model_type is 'llama'"):
+        hub.load(tmp_path)
+
+
 def test_sentences_lose_their_duplicates_and_a_bad_label_is_named(tmp_path):
     path = tmp_path / "set.tsv"
     path.write_text("1\tgood\n0\tbad\n1\tgood\n")

@@ -208,3 +208,53 @@ def test_an_optimizer_with_the_wrong_sign_never_moves():
     params, _, log = problem.train(fb.fbls(2, optimizer=optax.adam(1.0)), PARAMS, BATCHES)
     assert_same_bits(params, PARAMS)
     assert (log["status"] == fb.SearchStatus.NOT_DESCENT).all()
+
+
+@functools.cache
+def step_with_a_scale(split):
+    def losses(p, x, y, scale):
+        z = problem.encode(p, x)
+        fit = problem.heads(p, fb.shared(z) if split else z, y)
+        return [fit[0], scale * fit[1]]
+
+    return fb.make_step(losses, TX, donate=False)
+
+
+def after_a_blow_up(split, factor):
+    """The first task's loss when the second's is multiplied by `factor`, and at the end."""
+    carry, seen = (PARAMS, TX.init(PARAMS)), []
+    for count, batch in enumerate(zip(*BATCHES, strict=True)):
+        *carry, _ = step_with_a_scale(split)(*carry, *batch, np.float32(factor if count > 9 else 1))
+        if count in (9, STEPS - 1):
+            seen.append(problem.losses_of(carry[0], HELD_OUT)[0])
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("split", "factor"), [(True, 1e25), (True, np.inf), (True, np.nan), (False, 1e25)]
+)
+def test_a_task_that_blows_up_for_good_does_not_stop_the_other(split, factor):
+    assert after_a_blow_up(split, factor)[1] < 2 * changed()[0]
+
+
+def test_with_no_split_an_infinite_gradient_leaves_the_other_task_the_searching_steps():
+    before, after = after_a_blow_up(False, np.inf)
+    assert after < before / 2
+
+
+def test_a_nan_from_a_users_optimizer_between_searches_reaches_no_parameter():
+    spoil = optax.scale_by_schedule(lambda step: jnp.where(step == 20, jnp.nan, 1))
+    tx = fb.fbls(2, optimizer=optax.chain(optax.scale_by_adam(), spoil))
+    params, _, log = problem.train(tx, PARAMS, BATCHES)
+    assert not log["num_trials"][20] and (problem.losses_of(params, HELD_OUT) < 0.02).all()
+
+
+def test_no_step_is_as_long_as_one_that_the_last_search_refused():
+    turn = optax.scale_by_schedule(lambda step: jnp.where(step < 32, -1e-3, 0.1))
+    search = fb.scale_by_latent_linesearch(1, max_backtracking_steps=4, latent_radius=None)
+    tx, x = fb.multitask(fb.min_norm(1), turn, search, search_every=16), jnp.ones(1)
+    step, state, reports = fb.make_step(jnp.square, tx), tx.init(x), []
+    for _ in range(34):
+        x, state, _ = step(x, state)
+        reports.append(fb.diagnostics(state))
+    assert [r["step_size"] for r in reports[31:]] == [1, 0, 1 / 16]  # It tried 1, ½, ¼ and ⅛.

@@ -149,3 +149,46 @@ def test_noisy_labels_are_memorised_no_more_than_by_adam_at_a_high_rate():
         rates=[1e-2],
     )
     assert ours.mean() < adam.mean()
+
+
+def spiky(key, rows, columns):
+    """A matrix with one outstanding direction, as training leaves it."""
+    w, (a, b) = jax.random.normal(key, (rows, columns)), jax.random.normal(key, (2, 256))
+    return (w + jnp.outer(a[:rows], b[:columns]) / 2) / rows**0.5
+
+
+@pytest.mark.parametrize("first_searches", [True, False])
+@pytest.mark.parametrize("split", [True, False])
+def test_trained_layers_are_protected_under_far_larger_new_heads(split, first_searches):
+    keys = jax.random.split(jax.random.key(0), 4)
+    # The second layer is trained too little to show it, and lies between two that do.
+    trained = [spiky(keys[0], 16, 32), *layers(keys[1], (32, 32), lecun)[0][:1]]
+    params = [
+        *trained,
+        spiky(keys[2], 32, 32),
+        *(w for w, _ in layers(keys[3], (32, 128, 128, 2), lecun)),
+    ]
+    x, y = smooth(jax.random.key(1), 32, 16)
+
+    def losses(p):
+        z = functools.reduce(lambda h, w: jnp.sin(8 * h @ w), p[:3], x)  # So that the radius binds.
+        z = fb.shared(z) if split else z
+        return ((jnp.tanh(jnp.tanh(z @ p[3]) @ p[4]) @ p[5] - y) ** 2).mean(0)
+
+    tx = fb.fbls(2, lambda _: 1.0, optimizer=optax.scale_by_sign(), warmup_steps=20_000)
+    state = tx.init(params)
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def step(params, state, search):
+        return tx.update(fb.linearize_losses(losses, params)[1], state, params, search=search)
+
+    for count in range(40):
+        updates, state = step(params, state, first_searches or count > 0)
+    sizes = [max(w.std(), max(w.shape) ** -0.5) for w in params]
+    shares = np.array([abs(u).max() / size for u, size in zip(updates, sizes, strict=True)])
+    np.testing.assert_allclose(shares[:3], fb.diagnostics(state)["learning_rate"], rtol=0.01)
+    np.testing.assert_allclose(shares[3:], 0.1 * 40 / 20_000, rtol=0.01)
+    assert shares[0] < shares[3] / 4
+    counts = np.cumsum([w.size for w in params])
+    expected = 1 - 1024 / counts[2] if split else counts[2] / counts[5]
+    assert fb.diagnostics(state)["pretrained"] == pytest.approx(expected, 1e-3)

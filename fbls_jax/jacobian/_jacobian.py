@@ -142,12 +142,17 @@ class Jacobian:
         return flags
 
     def reduce(
-        self, space: Space, mask: jax.Array | None = None, turn: jax.Array | None = None
+        self,
+        space: Space,
+        mask: jax.Array | None = None,
+        turn: jax.Array | None = None,
+        guarded: bool = True,
     ) -> tuple[jax.Array, Callable[..., chex.ArrayTree]]:
         """The Gram matrix, and `combine(weights, pull_back=True) -> gradient`.
 
         The weights apply to the shared parameters. The heads get their tasks' own gradients.
-        `turn` allows sampled cosines, as in `weightings._gram.gramian`.
+        `turn` allows sampled cosines, as in `weightings._gram.gramian`. Unless `guarded`, a masked
+        task's NaN may reach the gradient.
         """
         check_choice("space", space, ("latent", "parameter"))
         present = jnp.asarray(np.ones(self.num_tasks) if mask is None else mask, bool)
@@ -156,7 +161,7 @@ class Jacobian:
         through_latent = space == "latent" and self.latent is not None
         rows = self._shared_rows(through_latent)
         own = [] if self.latent is None else self.head_rows()
-        if mask is not None:
+        if mask is not None and guarded:
             rows, own = ([r.masked(present) for r in part] for part in (rows, own))
         gramian = _gramian.gramian(rows, present, turn)
 

@@ -85,10 +85,11 @@ def scale_by_latent_linesearch(
         verify: test the accepted step on the real encoder, and backtrack on that if it fails.
         monotone: by default, true with `verify` and for the identity and exact models.
         latent_radius: unless monotone, later searches start from a size that moves the latent by at
-            most this fraction of its spread, before the schedule. With no `schedule` it narrows
-            to a tenth over 2,000 steps. `None` sets no limit.
-        pretrained_radius: takes the place of `latent_radius` for trained weights. Heads that do not
-            look trained are then spared what the radius takes off the step.
+            most this fraction of its spread, before the schedule. It narrows to a third over 330
+            steps, or with no `schedule` to a ninth over 1,800. With no latent, it holds for the
+            outputs of the largest layers. `None` sets no limit.
+        pretrained_radius: takes the place of `latent_radius` for trained weights. If it is given,
+            heads that do not look trained are spared what the radius takes off the step.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
             its decay.
@@ -183,7 +184,9 @@ def scale_by_latent_linesearch(
             # Two refusals in a row are no noise. Wait for a search, and start it where this ended.
             again = is_refusal(state.status) & is_refusal(outcome.status)
             ceiling = jnp.where(again, jnp.maximum(size, _constants.LOWEST_CEILING), kept.ceiling)
-            return outcome, kept._replace(ceiling=ceiling, size=jnp.where(again | failed, 0, size))
+            limit = jnp.where(again, kept.limit * ceiling / kept.ceiling, kept.limit)
+            size = jnp.where(again | failed, 0, size)
+            return outcome, kept._replace(limit=limit, ceiling=ceiling, size=size)
 
         def review(line: Line, probe: jax.Array, slack: jax.Array) -> SearchMemory:
             """The limit and the ceiling, from a step at the present ceiling."""

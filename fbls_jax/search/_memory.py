@@ -23,7 +23,7 @@ class SearchMemory(NamedTuple):
 
     Attributes:
         limit: the largest size of any array's step. The first searches lower it if a step at the
-            schedule's peak would raise every loss, and it recovers slowly.
+            schedule's peak would raise every loss, as do two refusals. It recovers slowly.
         ceiling: the largest size within that which the radius allows. New heads are spared it.
         size: the size of the steps until the next search.
         pretrained: the share of the shared parameters that the last search treated as trained.

@@ -35,12 +35,14 @@ class BalanceState(NamedTuple):
         age: with no split, the steps since the tasks' gradients were last measured.
         met: which tasks had labels then.
         surrogate: which have ever been seen with a gradient and a loss of zero.
+        strikes: the steps in a row that each loss has spoilt by blowing up, or has then sat out.
     """
 
     level: jax.Array
     age: jax.Array
     met: jax.Array
     surrogate: jax.Array
+    strikes: jax.Array
 
 
 def balance_tasks(
@@ -58,7 +60,8 @@ def balance_tasks(
     - A task that is in few batches gets more in those.
 
     Heads get their tasks' own gradients. If that sum is longer than its running mean, the whole
-    gradient is cut by that ratio. A model with no split takes one backward pass a step, and
+    gradient is cut by that ratio. A task that blows up spoils ten steps, and then sits out until
+    its loss comes back. A model with no split takes one backward pass a step, and
     measures its tasks' gradients on some of the steps that search. `update` takes the arguments
     that `combine_tasks` describes.
 
@@ -66,7 +69,7 @@ def balance_tasks(
         num_tasks: the number of losses.
         priorities: a positive number or an Optax schedule for each task, structured like the
             losses. It multiplies the task's share. A schedule may reach zero, where the task trains
-            only its own head.
+            only its own head, or nothing in a model with no split.
         penalties: as for `combine_tasks`.
 
     Returns:
@@ -84,7 +87,7 @@ def balance_tasks(
     def init_fn(params: optax.Params) -> CombineTasksState:
         refuse_masking(params)
         zeros = jnp.zeros(num_tasks, scalar_dtype(params))
-        own = BalanceState(zeros.sum(), jnp.zeros((), jnp.int32), zeros > 0, zeros > 0)
+        own = BalanceState(zeros.sum(), jnp.zeros((), jnp.int32), zeros > 0, zeros > 0, zeros + 0)
         relief, info = jax.eval_shape(resolve_conflicts, jnp.diag(zeros))
         state = initial_state(zeros, own, (relief, info, own))
         review = Review(jnp.ones_like(zeros), jnp.zeros_like(zeros))
@@ -157,8 +160,16 @@ def balance_tasks(
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
         tasks = Tasks.read(updates, params, num_tasks, penalties, task_mask, losses)
-        unsplit = tasks.jacobian is not None and tasks.jacobian.latent is None
-        return (unsplit_step if unsplit else split_step)(tasks, state, search)
+        if tasks.jacobian is None:
+            return split_step(tasks, state, search)
+        # The cube leaves room for a gradient's square, which overflows before the loss does.
+        strikes, huge = state.weighting_state.strikes, ~jnp.isfinite(tasks.jacobian.values**3)
+        out = huge & (strikes >= _constants.SHORT_MEMORY) & ~huge.all()
+        step = unsplit_step if tasks.jacobian.latent is None else split_step
+        gradient, new = step(tasks.without(out, thoroughly=search is not False), state, search)
+        spoilt = huge & (out | (new.nonfinite_count != state.nonfinite_count))
+        own = new.weighting_state._replace(strikes=jnp.where(spoilt, strikes + 1, 0))
+        return gradient, new._replace(weighting_state=own)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 

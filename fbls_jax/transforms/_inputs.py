@@ -65,6 +65,7 @@ class Tasks(NamedTuple):
         losses: the same as a vector.
         mask: `task_mask` as a vector, or `None`.
         penalty: which losses are not balanced.
+        guarded: whether a masked task's NaN is kept out at any cost, as a selection after products.
     """
 
     jacobian: Jacobian | None
@@ -73,6 +74,7 @@ class Tasks(NamedTuple):
     losses: jax.Array | None
     mask: jax.Array | None
     penalty: np.ndarray
+    guarded: bool
 
     @classmethod
     def read(
@@ -97,7 +99,12 @@ class Tasks(NamedTuple):
         penalty = named_penalties(penalties, num_tasks, named)
         if jacobian is not None and space == "latent":
             penalty |= latent_free(jacobian)
-        return cls(jacobian, updates, named, losses, mask, penalty)
+        return cls(jacobian, updates, named, losses, mask, penalty, mask is not None)
+
+    def without(self, out: jax.Array, thoroughly: bool) -> "Tasks":
+        """With more tasks masked."""
+        mask = ~out if self.mask is None else self.mask & ~out
+        return self._replace(mask=mask, guarded=self.guarded or thoroughly)
 
     def attendance(self, idle: jax.Array | bool = True) -> tuple[jax.Array, jax.Array]:
         """Which tasks are present, and whether their losses are finite.
@@ -113,7 +120,7 @@ class Tasks(NamedTuple):
     def measure(self, space: Space, turn: jax.Array | None, dtype: jnp.dtype) -> Measured:
         """Every task's gradient. `turn` allows sampled cosines, as in `_gram.gramian`."""
         if self.jacobian is not None:
-            gramian, combine = self.jacobian.reduce(space, self.mask, turn)
+            gramian, combine = self.jacobian.reduce(space, self.mask, turn, self.guarded)
         else:
             stacked = _gram.without_masked(self.stacked, self.mask)
             gramian = _gram.gramian(stacked, turn)
@@ -138,7 +145,7 @@ class Tasks(NamedTuple):
         weights = jnp.where(absent, jnp.nan, weights / jnp.where(largest > 0, largest, 1))
         if self.jacobian is None:
             return jax.tree.map(lambda rows: _weighted_sum(weights, rows), self.stacked), largest
-        return self.jacobian.weighted_gradient(weights, self.mask is not None, pull_back), largest
+        return self.jacobian.weighted_gradient(weights, self.guarded, pull_back), largest
 
 
 def _check_stacked(stacked: chex.ArrayTree, params: optax.Params | None, num_tasks: int) -> None:
