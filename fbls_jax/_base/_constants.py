@@ -92,6 +92,9 @@ FIRST_SEARCHES = 16
 RADIUS = 0.3
 """Trained features survive steps that move them by this share of their spread. Random ones seldom
 move as far."""
+LEAST_SPREAD = 0.02
+"""Random features that are smaller than this have yet to grow, which the radius must not hinder.
+Those of a network of sines are 0.03 before its factor of 30."""
 SPIKINESS_MARGIN = 1.5
 """Times (shorter side)^−⅔. A random matrix's top singular value strays by a third as much."""
 STRAIGHT = 0.05

@@ -202,11 +202,12 @@ def scale_by_latent_linesearch(
                 # Random weights move far at first, and only the steps that are taken must keep in.
                 warming = (schedule(state.steps + 1) > multiplier) & (kept.pretrained == 0)
                 radius /= jnp.where(warming, multiplier, 1)
+            least = jnp.where(kept.pretrained > 0, 0, _constants.LEAST_SPREAD).astype(dtype)
             if jac.latent is None:
                 watched = update if heads is None else scale_heads(update, heads, jac, 0)
-                move = layer_move(jac, probe, watched)
+                move = layer_move(jac, probe, watched, least)
             else:
-                move = probe * latent_move(jac, line.velocity)
+                move = probe * latent_move(jac, line.velocity, least)
             straight, rises = _forecast(line, probe, losses, mask, slack)
             early = (state.steps < _constants.FIRST_SEARCHES) & (multiplier < 1)
             return kept.revised(radius / jnp.where(straight, 0, move), early & rises)

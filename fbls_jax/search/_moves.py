@@ -18,18 +18,20 @@ def _spread(jacobian: Jacobian, x: jax.Array) -> jax.Array:
     return jacobian.psum(squared_norm(widen(x) - total / count if count > 1 else x))
 
 
-def _spreads(jacobian: Jacobian, changes: Latent, arrays: Latent) -> jax.Array:
-    return jnp.array([[_spread(jacobian, x) for x in part] for part in (changes, arrays)])
+def _spreads(jacobian: Jacobian, changes: Latent, arrays: Latent, least: jax.Array) -> jax.Array:
+    """Of the changes, and of the arrays, whose entries count as at least `least` apart."""
+    still = [jnp.maximum(_spread(jacobian, x), least**2 * jacobian.psum(x.size)) for x in arrays]
+    return jnp.array([[_spread(jacobian, x) for x in changes], still])
 
 
-def latent_move(jacobian: Jacobian, change: Latent) -> jax.Array:
+def latent_move(jacobian: Jacobian, change: Latent, least: jax.Array) -> jax.Array:
     """An array that stands still is left out, so that a large one hides nothing."""
-    spreads = _spreads(jacobian, change, jacobian.latent or [])
+    spreads = _spreads(jacobian, change, jacobian.latent or [], least)
     moving, still = spreads.sum(1, where=spreads[0] != 0)
     return jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
 
 
-def layer_move(jacobian: Jacobian, size: jax.Array, updates: Any) -> jax.Array:
+def layer_move(jacobian: Jacobian, size: jax.Array, updates: Any, least: jax.Array) -> jax.Array:
     """With no latent: the most over the largest layers, or else the parameters' move."""
 
     @jax.jit
@@ -41,5 +43,5 @@ def layer_move(jacobian: Jacobian, size: jax.Array, updates: Any) -> jax.Array:
         return size * jnp.sqrt(squared_norm(updates) / squared_norm(jacobian.params))
     after = layers(add_scaled(jacobian.params, size, updates))
     changes = [widen(b) - widen(a) for a, b in zip(before, after, strict=True)]
-    moving, still = _spreads(jacobian, changes, before)
+    moving, still = _spreads(jacobian, changes, before, least)
     return jnp.where(moving == 0, 0, jnp.sqrt(moving / still)).max()
