@@ -258,3 +258,37 @@ def test_no_step_is_as_long_as_one_that_the_last_search_refused():
         x, state, _ = step(x, state)
         reports.append(fb.diagnostics(state))
     assert [r["step_size"] for r in reports[31:]] == [1, 0, 1 / 16]  # It tried 1, ½, ¼ and ⅛.
+
+
+def test_a_masked_tasks_nan_inputs_do_not_slow_a_model_with_no_split():
+    x, y = problem.make_batch()
+    tx, w = fb.fbls(2), jnp.ones((2, 4)) / 4
+    step = fb.make_step(
+        lambda w, other: [
+            ((rows @ w[t] - y[:, t]) ** 2).mean() for t, rows in enumerate((x, other))
+        ],
+        tx,
+        task_mask_fn=lambda _: jnp.array([True, False]),
+        donate=False,
+    )
+    ends = []
+    for other in 0 * x, np.nan * x:
+        carry = w, tx.init(w)
+        for _ in range(20):
+            carry = step(*carry, other)[:2]
+        ends.append(carry[0])
+    assert_close(*ends)
+
+
+def test_a_large_model_under_shard_map_and_an_empty_stack_can_be_traced():
+    tx, params = fb.fbls(1), [jnp.ones((1024, 1024)), jnp.ones((0, 4, 4))]
+
+    def update(params, state, x):
+        _, jac = fb.linearize(lambda p: x @ p[0], lambda p, z: [z.mean()], params, axis_name="d")
+        return tx.update(jac, state, params)[0]
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("d")), "out_specs": jax.P()}
+    inputs = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((4096, 1024), "f")
+    updates = jax.eval_shape(jax.shard_map(update, mesh=mesh, **specs), *inputs)
+    assert [u.shape for u in updates] == [p.shape for p in params]

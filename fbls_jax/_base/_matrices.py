@@ -55,7 +55,7 @@ class Layout(NamedTuple):
 
     @property
     def short(self) -> int:
-        return min(self.shape[1:])
+        return min(self.shape[1:]) if self.shape[0] else 0
 
     @property
     def long(self) -> int:

@@ -20,7 +20,10 @@ def _spread(jacobian: Jacobian, x: jax.Array) -> jax.Array:
 
 def _spreads(jacobian: Jacobian, changes: Latent, arrays: Latent, least: jax.Array) -> jax.Array:
     """Of the changes, and of the arrays, whose entries count as at least `least` apart."""
-    still = [jnp.maximum(_spread(jacobian, x), least**2 * jacobian.psum(x.size)) for x in arrays]
+    still = [
+        jnp.maximum(_spread(jacobian, x), least**2 * float(x.size * jacobian.psum(1)))
+        for x in arrays
+    ]
     return jnp.array([[_spread(jacobian, x) for x in changes], still])
 
 
@@ -44,4 +47,7 @@ def layer_move(jacobian: Jacobian, size: jax.Array, updates: Any, least: jax.Arr
     after = layers(add_scaled(jacobian.params, size, updates))
     changes = [widen(b) - widen(a) for a, b in zip(before, after, strict=True)]
     moving, still = _spreads(jacobian, changes, before, least)
-    return jnp.where(moving == 0, 0, jnp.sqrt(moving / still)).max()
+    # A layer that was not finite before the step belongs to a masked task.
+    return jnp.where(moving == 0, 0, jnp.sqrt(moving / still)).max(
+        where=jnp.isfinite(still), initial=0
+    )

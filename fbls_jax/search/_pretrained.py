@@ -57,7 +57,8 @@ def treated_as_trained(
     """For each leaf, whether it is trained; and whether it is a new head, with nothing to protect.
 
     A vector or a narrow matrix cannot be judged, and follows the rest of its part. With no split,
-    the heads are the matrices that come after all those that look trained.
+    the heads are the matrices that come after all those that look trained, if any of
+    those is past the first layer.
     """
     shared, judged = np.array(jacobian.shared, bool), _judged(jacobian.params)
     looks = (jnp.stack(bits)[:, None] & _BITS).ravel()[: len(shared)] != 0
@@ -65,7 +66,8 @@ def treated_as_trained(
         depths = product_depths(jacobian.evaluate_whole, jacobian.params)
         last = jnp.where(looks, depths, -1).max()
         is_matrix = np.array([not layout.is_vector for layout in layouts(jacobian.params)])
-        heads = looks.any() & is_matrix & (depths > last)
+        # One table of positions at the start looks trained too, and shields no later layer.
+        heads = looks.any() & (last > 0) & is_matrix & (depths > last)
         return ~heads & (looks.any() | bool(pretrained)), heads
     follows = jnp.where(shared, (looks & shared).any(), (looks & ~shared).any())
     trained = jnp.where(judged, looks, follows) | (shared & bool(pretrained))

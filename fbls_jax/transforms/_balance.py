@@ -61,7 +61,8 @@ def balance_tasks(
 
     Heads get their tasks' own gradients. If that sum is longer than its running mean, the whole
     gradient is cut by that ratio. A task that blows up spoils ten steps, and then sits out until
-    its loss comes back. A model with no split takes one backward pass a step, and
+    its loss comes back; while its gradient is not finite, only the searching steps may move.
+    A model with no split takes one backward pass a step, and
     measures its tasks' gradients on some of the steps that search. `update` takes the arguments
     that `combine_tasks` describes.
 
@@ -164,7 +165,7 @@ def balance_tasks(
             return split_step(tasks, state, search)
         # The cube leaves room for a gradient's square, which overflows before the loss does.
         strikes, huge = state.weighting_state.strikes, ~jnp.isfinite(tasks.jacobian.values**3)
-        out = huge & (strikes >= _constants.SHORT_MEMORY) & ~huge.all()
+        out = huge & (strikes >= _constants.SHORT_MEMORY) & ~huge.all(where=tasks.mask)
         step = unsplit_step if tasks.jacobian.latent is None else split_step
         gradient, new = step(tasks.without(out, thoroughly=search is not False), state, search)
         spoilt = huge & (out | (new.nonfinite_count != state.nonfinite_count))

@@ -57,7 +57,7 @@ def _uses_per_weight(jacobian: Jacobian | None, size: int) -> float:
         count = multiplications(jacobian.evaluate_whole, jacobian.params)
     else:
         count = multiplications(lambda p: jacobian.encode(p)[0], jacobian.params)
-    return jacobian.psum(count) / max(size, 1)
+    return count * jacobian.psum(1) / max(size, 1)
 
 
 def _is_mixed(layout: Layout) -> bool:
