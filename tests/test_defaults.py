@@ -156,6 +156,8 @@ def test_random_set_ups_are_never_far_behind_adam(draw):
     program = Program(
         pick(2, 3, 8), batch, pick(20, 50, 300, 1000), *types, pick(1.0, 1e-3, None), **shape
     )
+    if program.peak is None:  # With no schedule, a run of 20 steps ends within the warm-up.
+        program = program._replace(steps=max(program.steps, 50))
     for _ in range(10):
         knobs = Knobs(
             seed=rng.integers(1000),
