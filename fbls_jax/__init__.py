@@ -5,6 +5,7 @@ from types import ModuleType
 
 from fbls_jax import weightings
 from fbls_jax._aliases import fbls, fbls_sgd, mgda_backtracking
+from fbls_jax._base._cycle import periodic
 from fbls_jax._make_step import TrainStep, make_step
 from fbls_jax._upgrade import upgrade_state
 from fbls_jax.jacobian._jacobian import Jacobian
@@ -52,6 +53,7 @@ __all__ = [
     "microbatched",
     "min_norm",
     "multitask",
+    "periodic",
     "scale_by_initial_size",
     "scale_by_latent_linesearch",
     "scale_by_matrix_adam",

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import optax
 
+from fbls_jax._base._cycle import is_due
 from fbls_jax._base._tasks import task_mask_vector
 from fbls_jax._base._trees import find_states
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.jacobian._linearize import linearize, linearize_losses
-from fbls_jax.search._memory import is_due
 from fbls_jax.transforms._packing import MultitaskState
 
 HasAux = bool | Literal["encoder", "heads"]
@@ -72,16 +72,18 @@ class Model(NamedTuple):
     heads_fn: Callable[..., Any]
     has_aux: HasAux
     task_mask_fn: Callable[..., Any] | None
+    jacrev: bool
 
     @classmethod
-    def of(cls, fns: Sequence[Any], has_aux: HasAux, task_mask_fn: Any) -> "Model":
-        """From one loss function, or from an encoder and heads."""
+    def of(cls, fns: Sequence[Any], *options: Any) -> "Model":
+        """From one loss function, or from an encoder and heads. `None` stands for no function."""
+        fns = [fn for fn in fns if fn is not None]
         if not 1 <= len(fns) <= 2 or not callable(fns[-1]):
             raise TypeError(
                 f"make_step was given {[type(fn).__name__ for fn in fns]} for its functions: pass "
                 "loss_fn, or encoder_fn and heads_fn, and then its other arguments."
             )
-        return cls(fns[0] if len(fns) == 2 else None, fns[-1], has_aux, task_mask_fn)
+        return cls(fns[0] if len(fns) == 2 else None, fns[-1], *options)
 
     def linearize(
         self,
@@ -94,6 +96,7 @@ class Model(NamedTuple):
         """The Jacobian, the optimiser's extra arguments, and the losses with any `aux`."""
         keywords = dict(keywords)
         extra = keywords.pop("extra_args", {})
+        options |= {"loss_scale": keywords.pop("loss_scale", None), "jacrev": self.jacrev}
 
         def on_batch(fn: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *args: fn(*args, *batch, **keywords)
@@ -122,13 +125,15 @@ def apply_jacobian(
 
 
 def make_step(
-    encoder_fn: Callable[..., Any] | None,
+    encoder_fn: Callable[..., Any] | None = None,
     heads_fn: Any = None,
     tx: optax.GradientTransformation | None = None,
     *,
+    loss_fn: Callable[..., Any] | None = None,
     has_aux: HasAux = False,
     task_mask_fn: Callable[..., Any] | None = None,
     donate: bool = True,
+    jacrev: bool = False,
     **jit_options: Any,
 ) -> TrainStep:
     """Compiles a training step that never makes the host wait for the device between searches.
@@ -140,15 +145,18 @@ def make_step(
         encoder_fn: `encoder_fn(params, *batch) -> z`; or the one loss function.
         heads_fn: `heads_fn(params, z, *batch) -> losses`.
         tx: any transformation that takes a Jacobian, such as `fbls`.
+        loss_fn: the one loss function, by keyword.
         has_aux: as for `linearize` or `linearize_losses`.
         task_mask_fn: `task_mask_fn(*batch)` is false for each task to leave out of the step.
         donate: reuse the memory of the `params` and `opt_state` passed in, which deletes them.
+        jacrev: as for `linearize`.
         **jit_options: for `jax.jit`, such as `in_shardings` and `out_shardings`.
 
     Returns:
         `step(params, opt_state, *batch) -> (params, opt_state, losses)`, and then `aux` with
         `has_aux`. The batch is any arrays or pytrees, by position or by keyword. The keyword
         `extra_args` is a dict for the optimiser, whose `value` is by default the losses' sum.
+        The keyword `loss_scale` is as for `linearize`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -159,10 +167,10 @@ def make_step(
         >>> print(x, losses)
         2.0 [9. 4.]
     """
-    *fns, optimizer = (x for x in (encoder_fn, heads_fn, tx) if x is not None)
-    if not isinstance(optimizer, optax.GradientTransformation) and callable(optimizer):
+    *fns, optimizer = (loss_fn, encoder_fn, heads_fn, tx)[: 3 if tx is None else 4]
+    if not hasattr(optimizer, "update"):
         raise TypeError("make_step has no optimiser: call make_step(loss_fn, tx).")
-    model = Model.of(fns, has_aux, task_mask_fn)
+    model = Model.of(fns, has_aux, task_mask_fn, jacrev)
 
     def step(search: Any, params: Any, opt_state: Any, /, *batch: Any, **keywords: Any) -> Any:
         trained = params.fast if isinstance(params, optax.LookaheadParams) else params

@@ -8,6 +8,7 @@ import jax
 import optax
 from flax.core import unfreeze
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training.dynamic_scale import DynamicScale
 from flax.training.train_state import TrainState
 
 from fbls_jax import _make_step
@@ -15,6 +16,8 @@ from fbls_jax._base._trees import squared_norm
 from fbls_jax._make_step import HasAux, Model, TrainStep, find_cycle
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.jacobian._restrict import restrict
+from fbls_jax.search._backtracking import SearchStatus
+from fbls_jax.transforms._diagnostics import diagnostics
 
 _State = TypeVar("_State", bound=TrainState)
 _STATS = "batch_stats"
@@ -59,12 +62,14 @@ def apply_jacobian(
 
 
 def make_step(
-    encoder_fn: Callable[..., Any] | None,
+    encoder_fn: Callable[..., Any] | None = None,
     heads_fn: Callable[..., Any] | None = None,
     *,
+    loss_fn: Callable[..., Any] | None = None,
     has_aux: HasAux = False,
     task_mask_fn: Callable[..., Any] | None = None,
     donate: bool = True,
+    jacrev: bool = False,
     **jit_options: Any,
 ) -> TrainStep:
     """`fb.make_step` for a `TrainState`, whose `params` the one or two functions are given.
@@ -76,7 +81,7 @@ def make_step(
     Returns:
         `step(state, *batch) -> (state, losses)`, and then `aux` with `has_aux`.
     """
-    model = Model.of([fn for fn in (encoder_fn, heads_fn) if fn is not None], has_aux, task_mask_fn)
+    model = Model.of([loss_fn, encoder_fn, heads_fn], has_aux, task_mask_fn, jacrev)
 
     def step(search: Any, state: Any, /, *batch: Any, **keywords: Any) -> tuple[Any, ...]:
         jac, extra, outputs = model.linearize(state.params, batch, keywords)
@@ -85,6 +90,25 @@ def make_step(
 
     options = {"donate_argnums": (0,) if donate else (), **jit_options}
     return _Step(step, lambda args: find_cycle(args[0].opt_state), **options)
+
+
+@jax.jit
+def adjust_scale(scaler: DynamicScale, opt_state: optax.OptState) -> DynamicScale:
+    """The `DynamicScale` for the next step, given the state after one with its `scale`.
+
+    Args:
+        scaler: the step had `loss_scale=scaler.scale`.
+        opt_state: of `fbls`, `multitask` or a chain with a search, which skip an overflow.
+
+    Returns:
+        The same, backed off if that step overflowed, and grown after enough that did not.
+    """
+    log = diagnostics(opt_state)
+    overflow = (
+        log["status"] == SearchStatus.NONFINITE if "status" in log else log["skipped_in_a_row"]
+    )
+    # It reads overflows only from a gradient of its own.
+    return scaler.value_and_grad(lambda x: x * jax.numpy.where(overflow, jax.numpy.nan, 0))(0.0)[0]
 
 
 def _new_statistics(state: Any, aux: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Steps with Flax NNX modules and `nnx.Optimizer`."""
 
-from collections.abc import Callable, Hashable
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ def linearize(
     *,
     wrt: Any = nnx.Param,
     has_aux: bool = False,
-    axis_name: Hashable | None = None,
+    **options: Any,
 ) -> tuple[Any, ...]:
     """`fb.linearize` for a module, whose statistics and RNG counters advance once, in place.
 
@@ -29,7 +30,7 @@ def linearize(
         model: the module.
         wrt: the filter for the variables to train; the same as the optimiser's.
         has_aux: whether `heads_fn` returns an auxiliary output.
-        axis_name: as for `fb.linearize`.
+        **options: `axis_name`, `loss_scale` and `jacrev`, as for `fb.linearize`.
 
     Returns:
         `(losses, jacobian)`, or `(losses, jacobian, aux)`.
@@ -47,11 +48,9 @@ def linearize(
         return losses, (final, aux)
 
     losses, jacobian, (final, aux) = _linearize.linearize(
-        encode, heads, bare, has_aux="heads", axis_name=axis_name
+        encode, heads, bare, has_aux="heads", **options
     )
-    _refuse_closure(jacobian, bare)
-    nnx.update(model, final)
-    return (losses, jacobian, aux) if has_aux else (losses, jacobian)
+    return _finish(model, wrt, final, losses, jacobian, aux)[: 2 + has_aux]
 
 
 def linearize_losses(
@@ -60,7 +59,7 @@ def linearize_losses(
     *,
     wrt: Any = nnx.Param,
     has_aux: bool = False,
-    axis_name: Hashable | None = None,
+    **options: Any,
 ) -> tuple[Any, ...]:
     """`fb.linearize_losses` for a module. The arguments are as for `linearize`."""
     bare, rest, call = _functional(model, wrt)
@@ -71,11 +70,34 @@ def linearize_losses(
         return losses, (final, aux)
 
     losses, jacobian, (final, aux) = _linearize.linearize_losses(
-        pure, bare, has_aux=True, axis_name=axis_name
+        pure, bare, has_aux=True, **options
     )
-    _refuse_closure(jacobian, bare)
-    nnx.update(model, final)
-    return (losses, jacobian, aux) if has_aux else (losses, jacobian)
+    return _finish(model, wrt, final, losses, jacobian, aux)[: 2 + has_aux]
+
+
+def _finish(
+    model: nnx.Module, wrt: Any, state: Any, losses: Any, jacobian: Jacobian, aux: Any
+) -> tuple[Any, ...]:
+    _refuse_closure(jacobian, _functional(model, wrt)[0])
+    nnx.update(model, state)
+    carriers = jax.tree.map(lambda _: jacobian, nnx.state(model, wrt))
+    fields = {field.name: getattr(jacobian, field.name) for field in dataclasses.fields(jacobian)}
+    return losses, _ModuleJacobian(**fields, carriers=carriers), aux
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _ModuleJacobian(Jacobian):
+    """`nnx.Optimizer` filters its gradients by variable, so each variable carries the Jacobian."""
+
+    carriers: Any
+
+    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+        return [(jax.tree_util.DictKey(key), x) for key, x in self.carriers.items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Any:
+        return jax.tree.leaves(children)[0]
 
 
 def _functional(model: nnx.Module, wrt: Any) -> tuple[Any, Any, Callable[..., tuple[Any, Any]]]:
@@ -113,10 +135,8 @@ def _refuse_closure(jacobian: Jacobian, params: Any) -> None:
 def update(
     optimizer: nnx.Optimizer, model: nnx.Module, jacobian: Jacobian, **extra_args: Any
 ) -> None:
-    """`optimizer.update` for a Jacobian. `extra_args`, such as `task_mask`, go to the chain."""
-    # The optimiser filters its gradients by variable type, so each variable carries the Jacobian.
-    grads = jax.tree.map(lambda _: jacobian, nnx.state(model, optimizer.wrt))
-    optimizer.update(model, grads, jacobian=jacobian, **extra_args)
+    """`optimizer.update(model, jacobian)`, and the `jacobian=` that a bare chain needs."""
+    optimizer.update(model, jacobian, jacobian=jacobian, **extra_args)
 
 
 def _is_variable(x: Any) -> bool:
@@ -124,14 +144,16 @@ def _is_variable(x: Any) -> bool:
 
 
 def make_step(
-    encoder_fn: Callable[..., Any] | None,
+    encoder_fn: Callable[..., Any] | None = None,
     heads_fn: Any = None,
     model: Any = None,
     optimizer: Any = None,
     *,
+    loss_fn: Callable[..., Any] | None = None,
     has_aux: bool = False,
     task_mask_fn: Callable[..., Any] | None = None,
     donate: bool = True,
+    jacrev: bool = False,
 ) -> Callable[..., Any]:
     """`fb.make_step` for a module, which the functions are given, and its `nnx.Optimizer`.
 
@@ -142,8 +164,9 @@ def make_step(
     Returns:
         `step(*batch) -> losses`, or `(losses, aux)` with `has_aux`.
     """
-    *fns, model, optimizer = (x for x in (encoder_fn, heads_fn, model, optimizer) if x is not None)
-    functions = Model.of(fns, has_aux, task_mask_fn)
+    given = loss_fn, encoder_fn, heads_fn, model, optimizer
+    *fns, model, optimizer = (x for x in given if x is not None)
+    functions = Model.of(fns, has_aux, task_mask_fn, jacrev)
     graph, state = nnx.split((model, optimizer))
     nodes, structure = jax.tree.flatten(state, is_leaf=_is_variable)
     variables = [node for node in nodes if isinstance(node, nnx.Variable)]

@@ -19,7 +19,16 @@ LOSS_WEIGHTINGS = {
     "famo": fb.weightings.famo(),
     "smooth_tchebycheff": fb.weightings.smooth_tchebycheff(0.5, warmup_steps=2),
 }
+
+
+def parts(n):
+    rule = optax.chain(fb.scale_by_matrix_adam(), fb.scale_by_initial_size(), optax.scale(-1))
+    options = {"max_learning_rate": 0.1, "latent_radius": None, "schedule": fb.warmup_schedule()}
+    return fb.balance_tasks(n), rule, fb.scale_by_latent_linesearch(n, **options)
+
+
 TRANSFORMATIONS = {
+    "fbls_chain": lambda n: optax.chain(*parts(n)),
     "fbls": fb.fbls,
     "fbls_sgd": lambda n: fb.fbls_sgd(n, 0.25),
     "mgda_backtracking": fb.mgda_backtracking,
@@ -59,7 +68,7 @@ def run(name, batch, steps, task_mask=(True, True, True), start=None):
 
 
 def tolerance(name):
-    return 2e-4 if name == "fbls" else 1e-5  # Its eigenbases magnify differences of rounding.
+    return 2e-4 if name in ("fbls", "fbls_chain") else 1e-5  # Eigenbases magnify rounding.
 
 
 BATCH = problem.make_batch(3)
@@ -80,6 +89,16 @@ def test_poisoned_batch_is_counted_and_forgotten(name, poison):
     assert_same_bits(params, start[0])
     assert fb.diagnostics(state)["nonfinite_count"] == 1
     assert_same_bits(run(name, BATCH, 2, start=(params, state))[0], run(name, BATCH, 5)[0])
+
+
+def test_tree_map_params_finds_the_moments(name):
+    tx, params = TRANSFORMATIONS[name](3), problem.make_params(3)
+    names = {key: key for key in params}
+    found = optax.tree_map_params(
+        tx, lambda _, key: key, tx.init(params), names, transform_non_params=lambda _: None
+    )
+    moments = {"fbls": 2, "fbls_chain": 2, "skip_nonfinite": 1}.get(name, 0)
+    assert jax.tree.leaves(found) == moments * list(params)
 
 
 def test_masked_task_is_as_good_as_absent(name):

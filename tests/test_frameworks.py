@@ -62,7 +62,7 @@ def test_nnx(nnx, tx_and_expected):
         _, jac = fb.nnx.linearize(
             lambda m: jnp.tanh(x @ m.encoder[...]), lambda m, z: squares(z @ m.heads[...], y), model
         )
-        fb.nnx.update(optimizer, model, jac)
+        optimizer.update(model, jac)
 
     for batch in zip(*BATCHES, strict=True):
         step(model, optimizer, *batch)

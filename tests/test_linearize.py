@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import fbls_jax as fb
+from tests import problem
 from tests.programs import array_sizes
 
 
@@ -112,3 +113,24 @@ def test_work_and_program_grow_linearly(heads):
         return np.array([sum(sizes), len(sizes)])
 
     assert (cost(12) <= 4.2 * cost(3)).all()
+
+
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize("weighting", [None, fb.weightings.dwa()])
+def test_plain_jacrev_trains_alike_without_the_backward_interpreter(split, weighting, monkeypatch):
+    def loss_fn(p, x, y):
+        z = problem.encode(p, x)
+        return problem.heads(p, fb.shared(z) if split else z, y)
+
+    def train(**options):
+        tx = problem.fbls_on_adam(3, weighting=weighting)
+        step = fb.make_step(loss_fn=loss_fn, tx=tx, **options)
+        carry = problem.make_params(3), tx.init(problem.make_params(3))
+        for batch in zip(*problem.make_batches(12, num_tasks=3), strict=True):
+            *carry, _ = step(*carry, *batch)
+        return carry[0]
+
+    expected = train()
+    for name in "task_rows", "pull_weights":
+        monkeypatch.delattr(f"fbls_jax.jacobian._linearize.{name}")
+    problem.assert_close(train(jacrev=True), expected)

@@ -171,7 +171,7 @@ def test_several_sizes_at_once_give_the_same_result(width, trials, monkeypatch):
 
     expected = result()
     monkeypatch.setattr(
-        "fbls_jax.search._backtracking.trials_at_once", lambda *a: min(width, trials)
+        "fbls_jax.search._backtracking.trials_at_once", lambda *a: {"cpu": min(width, trials)}
     )
     assert_same_bits(result(), expected)
 

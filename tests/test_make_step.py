@@ -10,6 +10,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import fbls_jax as fb
+from fbls_jax._base._programs import equations
 from tests import problem
 from tests.problem import assert_close, assert_same_bits
 
@@ -144,7 +145,7 @@ def test_program_between_searches_never_waits(num_tasks, eigenbasis, platform):
     assert num_tasks != 2 or branch.search(lowered(tx, num_tasks, platform, search=None))
 
 
-def test_bare_update_has_one_branch():
+def test_bare_update_holds_one_step_and_a_branch_for_each_periodic_part():
     tx = fb.fbls(40)
     params, batch = problem.make_params(40), problem.make_batch(40)
     program = jax.make_jaxpr(lambda s: problem.step(tx, params, s, batch))(tx.init(params))
@@ -156,7 +157,15 @@ def test_bare_update_has_one_branch():
             elif "jaxpr" in eqn.params:
                 yield from control(getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]))
 
-    assert list(control(program.jaxpr)) == ["cond"]
+    def products(program):
+        return [eqn.primitive.name for eqn, _ in equations(program)].count("dot_general")
+
+    searching, plain = (
+        jax.make_jaxpr(lambda s, q=q: problem.step(tx, params, s, batch, search=q))(tx.init(params))
+        for q in (True, False)
+    )
+    assert list(control(program.jaxpr)) == [*control(plain.jaxpr), *["cond"] * 4]
+    assert products(program) == products(searching)
 
 
 def test_nan_between_searches_is_refused(step):

@@ -133,13 +133,9 @@ def test_another_optimizers_checkpoint_is_refused(checkpoints):
         fb.upgrade_state(saved, fb.fbls(2), saved["params"])
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(f"docs/{p}.md" for p in ["getting-started", "recipes", "weightings", "pareto", "models"]),
-    ],
-)
-def test_manual_still_runs(release, page, tmp_path, monkeypatch):
+def test_manual_still_runs(release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_page(release / page)
+    pages = [release / "README.md", *(release / "docs").rglob("*.md")]
+    assert len(pages) > 10
+    for page in pages:
+        run_page(page)

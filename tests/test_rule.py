@@ -8,7 +8,7 @@ import pytest
 
 import fbls_jax as fb
 from fbls_jax._base._matrices import Layout
-from fbls_jax._base._programs import multiplications
+from fbls_jax._base._programs import multiplications, uses
 from fbls_jax.search._pretrained import look_trained
 from fbls_jax.transforms._eigenbasis import cholesky_qr
 from fbls_jax.transforms._orthogonal import newton_schulz, orthogonalize
@@ -114,6 +114,20 @@ def test_neighbouring_batches_take_neighbouring_steps():
         return jax.lax.ragged_dot(x, w, jnp.array([len(x)]))
 
     np.testing.assert_allclose(step_of(ragged, jnp.eye(64)[None], 256)[0], steps[3], atol=0.01)
+
+
+def test_each_matrix_has_the_batch_that_uses_it():
+    def forward(p):
+        x = jnp.take(p["table"], np.zeros((5, 7), int), axis=0) + p["places"]
+        x, _ = jax.lax.scan(lambda x, w: (x @ w.astype("bfloat16"), None), x, p["stack"])
+        return jax.checkpoint(lambda w: x.mean(1) @ w.T)(p["pooled"])
+
+    shapes = {"table": (99, 8), "places": (7, 8), "stack": (3, 8, 8), "pooled": (4, 8)}
+    params = {name: jnp.ones(shape) for name, shape in {**shapes, "unused": (64, 64)}.items()}
+    counts = dict(zip(sorted(params), uses(forward, params), strict=True))
+    assert counts == pytest.approx(
+        {"table": 35, "places": 0, "stack": 35, "pooled": 5, "unused": 0}
+    )
 
 
 @pytest.mark.parametrize(
@@ -237,7 +251,7 @@ def test_a_ragged_product_counts_as_a_use_of_its_weights():
 
 def test_an_accelerators_bfloat16_route_gives_the_polar_factor():
     x = RNG.normal(size=(24, 40)).astype("f")
-    whole = jax.jit(lambda x: orthogonalize([Layout.guess(x.shape)], 24, [x], [jnp.ones(())]))
+    whole = jax.jit(lambda x: orthogonalize([Layout.guess(x.shape)], [24], [x], [jnp.ones(())]))
     for platform in "cpu", "cuda", "tpu":
         program = jax.export.export(whole, platforms=[platform])(x).mlir_module()
         assert ("bf16" in program) == (platform != "cpu")

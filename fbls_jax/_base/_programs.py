@@ -6,8 +6,6 @@ from typing import Any
 
 import jax
 
-PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
-
 
 def equations(program: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
     """Each equation at any depth, and how often it runs."""
@@ -36,19 +34,58 @@ def entries(fn: Callable[..., Any], *args: Any) -> int:
     return sum(n * getattr(var.aval, "size", 0) for eqn, n in found for var in eqn.outvars)
 
 
+def products(eqn: Any) -> int:
+    """The multiplications in one equation, if it is a matrix product or a convolution."""
+    match eqn.primitive.name:
+        case "dot_general":
+            summed = eqn.params["dimension_numbers"][0][1]
+        case "ragged_dot_general":
+            summed = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][1]
+        case "conv_general_dilated":
+            summed = eqn.params["dimension_numbers"].rhs_spec[1:]
+        case _:
+            return 0
+    return eqn.outvars[0].aval.size * math.prod(eqn.invars[1].aval.shape[axis] for axis in summed)
+
+
 def multiplications(fn: Callable[..., Any], *args: Any) -> int:
-    """The multiplications in the matrix products and convolutions of `fn`."""
-    count = 0
-    for eqn, repeats in equations(jax.make_jaxpr(fn)(*args)):
-        match eqn.primitive.name:
-            case "dot_general":
-                summed = eqn.params["dimension_numbers"][0][1]
-            case "ragged_dot_general":
-                summed = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][1]
-            case "conv_general_dilated":
-                summed = eqn.params["dimension_numbers"].rhs_spec[1:]
-            case _:
-                continue
-        terms = math.prod(eqn.invars[1].aval.shape[axis] for axis in summed)
-        count += repeats * eqn.outvars[0].aval.size * terms
-    return count
+    """The multiplications in all the products of `fn`."""
+    return sum(n * products(eqn) for eqn, n in equations(jax.make_jaxpr(fn)(*args)))
+
+
+def uses(fn: Callable[[Any], Any], params: Any) -> list[float]:
+    """For each leaf, about how many rows of a batch `fn` multiplies by it, or looks up in it."""
+    sizes = [max(x.size, 1) for x in jax.tree.leaves(params)]
+    counts = [0.0] * len(sizes)
+
+    def visit(program: Any, origins: list[int | None], repeats: int) -> None:
+        """An origin is the leaf that a value is a cast, a slice or another form of."""
+        jaxpr = getattr(program, "jaxpr", program)
+        known = dict(zip(map(id, reversed(jaxpr.invars)), reversed(origins), strict=False))
+        for eqn in jaxpr.eqns:
+            origins = [known.get(id(var)) for var in eqn.invars]
+            for inner in jax.tree.leaves(list(eqn.params.values())):
+                if hasattr(inner, "eqns"):
+                    visit(inner, origins, repeats * eqn.params.get("length", 1))
+            leaves = [i for i in origins if i is not None]
+            if products(eqn):
+                for i in leaves:
+                    counts[i] += repeats * products(eqn) / sizes[i]
+            elif _looks_up(eqn) and origins[0] is not None:
+                counts[origins[0]] += repeats * math.prod(eqn.invars[1].aval.shape[:-1])
+            elif leaves and not any(products(e) or _looks_up(e) for e in within(eqn)):
+                i = max(leaves, key=sizes.__getitem__)
+                known |= {id(v): i for v in eqn.outvars if getattr(v.aval, "size", 0) <= sizes[i]}
+
+    visit(jax.make_jaxpr(fn)(params), list(range(len(sizes))), 1)
+    return counts
+
+
+def within(eqn: Any) -> list[Any]:
+    """An equation, and all those that it holds."""
+    inner = jax.tree.leaves(list(eqn.params.values()))
+    return [eqn, *(e for program in inner for e, _ in equations(program))]
+
+
+def _looks_up(eqn: Any) -> bool:
+    return eqn.primitive.name == "gather"

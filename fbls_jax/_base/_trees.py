@@ -57,7 +57,16 @@ def store_rows(rows: list[jax.Array]) -> jax.Array | list[jax.Array]:
 
 
 def map_stacked(fn: Callable[[Any], Any], trees: Sequence[Any]) -> list[Any]:
-    """`fn` of each tree of stacks. Trees that differ only in length share one call."""
+    """`fn` of each tree of stacks.
+
+    An accelerator pays for each call, so there trees that differ only in length share one. A CPU
+    pays for compiling, and equal calls share their kernels while the slices of one result do not.
+    """
+    joined = functools.partial(_map_joined, fn)
+    return jax.lax.platform_dependent(trees, cpu=lambda x: list(map(fn, x)), default=joined)
+
+
+def _map_joined(fn: Callable[[Any], Any], trees: Sequence[Any]) -> list[Any]:
     groups = collections.defaultdict(list)
     for i, tree in enumerate(trees):
         groups[tuple((x.shape[1:], x.dtype) for x in jax.tree.leaves(tree))].append(i)
@@ -90,6 +99,11 @@ def squared_norm(tree: Any) -> jax.Array:
     return jnp.abs(jnp.stack(parts)).sum() if parts else jnp.zeros((), jnp.float32)
 
 
+def any_nonzero(tree: Any) -> jax.Array:
+    """Whether any entry differs from zero, as a NaN does."""
+    return jnp.array([jnp.any(x != 0) for x in jax.tree.leaves(tree)], bool).any()
+
+
 def add_scaled(tree: Any, scale: jax.Array, step: Any) -> Any:
     """tree + scale·step, rounded as `optax.apply_updates` would round it."""
     return jax.tree.map(lambda x, u: x + (scale * u).astype(x.dtype), tree, step)
@@ -104,3 +118,18 @@ def find_states(state: Any, kind: type) -> list[Any]:
     """The states of one kind, wherever they are nested."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def as_prefix(init_fn: Callable[[Any], Any]) -> optax.TransformInitFn:
+    """For `optax.tree_map_params`, which needs the state of no parameters to be a tree prefix."""
+
+    def is_empty(x: Any) -> bool:
+        return type(x) in (list, dict) and not x
+
+    def init(params: optax.Params) -> optax.OptState:
+        state = init_fn(params)
+        if jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode)):
+            return state
+        return jax.tree.map(lambda x: jnp.zeros(0) if is_empty(x) else x, state, is_leaf=is_empty)
+
+    return init

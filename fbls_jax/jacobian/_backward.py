@@ -86,6 +86,15 @@ def task_rows(
     return list(map(finish, outputs)), reads
 
 
+def stacked_rows(
+    pullback: Callable[[jax.Array], Any], losses: jax.Array, latents: int, may_read: np.ndarray
+) -> tuple[list[Rows], np.ndarray]:
+    """The same as `jax.jacrev` computes it, with no reading of the program."""
+    stacks = jax.vmap(pullback)(jnp.diag(jnp.ones_like(losses)))
+    tasks = tuple(range(len(losses)))
+    return [Rows((Stack(x, tasks),)) for x in jax.tree.leaves(stacks)], may_read
+
+
 def _run(program: Any, args: list[Any]) -> list[Any]:
     return interpret(program, args, _apply, lambda x: _Constant(x, _zeros.is_zero(x)))
 

@@ -28,7 +28,7 @@ _MISUSE = (
     "optax.masked or freezing, pass fbls(multipliers=...) or fbls(optimizer=...). For "
     "optax.MultiSteps use fb.microbatched. fbls already skips steps that are not finite, as "
     "optax.apply_if_finite would. In your own chain, put all these after fb.min_norm. Create the "
-    "Jacobian inside the jitted step. For an nnx.Optimizer, call fb.nnx.update."
+    "Jacobian inside the jitted step."
 )
 
 
@@ -128,18 +128,21 @@ class Jacobian:
         return reached_outputs(self.encoder_vjp, self.latent)
 
     @functools.cached_property
-    def has_own_head(self) -> np.ndarray:
+    def has_own_head(self) -> Any:
         """For each task, whether its head has parameters that no other task can read.
 
         A loss that does not read the latent, such as a weight penalty, is no task.
         """
-        flags = np.zeros(self.num_tasks, bool)
+        flags, seen = np.zeros(self.num_tasks, bool), False
         if self.latent is not None:
             for rows, shared in zip(self.head_rows(), self.shared, strict=True):
                 match [block for block in rows.blocks if self.reads_latent[[*block.tasks]].any()]:
                     case [Owned(mixture=None) as block] if not shared:
                         flags[[*block.tasks]] = True
-        return flags
+                    case [Stack(value=stack)] if not shared and len(stack) == self.num_tasks:
+                        used = (stack != 0).reshape(len(stack), -1) & self.reads_latent[:, None]
+                        seen |= used.any(1) & (used.sum(0) <= 1).all()
+        return flags | seen
 
     def reduce(
         self,
@@ -241,14 +244,14 @@ class Jacobian:
         rows = [*self.latent_rows, *self.head_rows()]
         return self.psum(_rows.slopes(rows, tangents, jnp.zeros_like(self.values)))
 
-    def forward_slopes(self, tangent: chex.ArrayTree) -> jax.Array:
+    def forward_slopes(self, tangent: chex.ArrayTree, mask: jax.Array | None = None) -> jax.Array:
         """`slopes` with no encoder, from one forward pass for all the tasks if JAX allows one."""
         losses = self.evaluate_whole
         if has_reverse_only_rule(losses, self.params):
             return self.slopes([], tangent)
         _, slopes = jax.jvp(losses, (self.params,), (optax.tree.cast_like(tangent, self.params),))
         # Forward mode meets 0·∞ where reverse mode does not, as in the root of a ReLU.
-        sound = jnp.isfinite(slopes).all(where=jnp.isfinite(self.values))
+        sound = jnp.isfinite(slopes).all(where=mask)
         return jax.lax.cond(sound, lambda: slopes, lambda: self.slopes([], tangent))
 
     def __repr__(self) -> str:

@@ -8,16 +8,18 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fbls_jax._base._checks import check_choice
 from fbls_jax._base._tasks import stack_losses
-from fbls_jax._base._trees import widen
-from fbls_jax.jacobian._backward import task_rows
+from fbls_jax._base._trees import squared_norm, widen
+from fbls_jax.jacobian._backward import stacked_rows, task_rows
 from fbls_jax.jacobian._gramian import prepared
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
 from fbls_jax.jacobian._marks import halves
 from fbls_jax.jacobian._reads import dependent_entries
 from fbls_jax.jacobian._rows import Rows
+from fbls_jax.jacobian._scaling import scaled_pullback, stretched_pullback
 from fbls_jax.jacobian._weighted import pull_weights
 
 
@@ -34,6 +36,8 @@ def linearize(
     *,
     has_aux: bool | Literal["encoder", "heads"] = False,
     axis_name: Hashable | None = None,
+    loss_scale: ArrayLike | None = None,
+    jacrev: bool = False,
 ) -> tuple[Any, ...]:
     """Evaluates every task's loss with one encoder pass, and keeps what its derivatives need.
 
@@ -47,6 +51,10 @@ def linearize(
             do, and `aux` is then the pair. A search's trials do not affect it.
         axis_name: under `shard_map`, the axis over which the batch is split. The losses are then
             averaged over it, and `params` must be the same on each of its devices.
+        loss_scale: for float16. Both backward passes run on gradients as large as those of the
+            losses times this, and the optimiser sees none of it. Keep `params` in float32.
+        jacrev: take the tasks' gradients through the heads by plain `jax.jacrev`, which repeats
+            that pass for each task. The NaN of a masked or absent task then spoils the step.
 
     Returns:
         `(losses, jacobian)`, or `(losses, jacobian, aux)`.
@@ -65,6 +73,8 @@ def linearize(
         "heads_fn",
         _as_arrays(params),
         axis_name,
+        loss_scale,
+        jacrev,
     )
     if not jacobian.latent:
         raise ValueError(
@@ -82,6 +92,8 @@ def linearize_losses(
     *,
     has_aux: bool = False,
     axis_name: Hashable | None = None,
+    loss_scale: ArrayLike | None = None,
+    jacrev: bool = False,
 ) -> tuple[Any, ...]:
     """`linearize` for one function, cut where it calls `shared`. With no mark, all of it is shared.
 
@@ -90,6 +102,8 @@ def linearize_losses(
         params: the parameters.
         has_aux: whether `losses_fn` returns an auxiliary output.
         axis_name: as for `linearize`.
+        loss_scale: likewise.
+        jacrev: likewise.
 
     Returns:
         `(losses, jacobian)`, or `(losses, jacobian, aux)`.
@@ -98,7 +112,8 @@ def linearize_losses(
     params, whole = _as_arrays(params), jax.jit(with_aux("losses_fn", losses_fn, has_aux))
     unsplit = (lambda p: (None, None)), (lambda p, z: whole(p)), (lambda _, aux: aux)
     encoder_fn, heads_fn, join = halves(whole, _local(params, axis_name)) or unsplit
-    jacobian, aux = _linearize(encoder_fn, heads_fn, "losses_fn", params, axis_name)
+    options = axis_name, loss_scale, jacrev
+    jacobian, aux = _linearize(encoder_fn, heads_fn, "losses_fn", params, *options)
     return (jacobian.losses, jacobian, join(*aux)) if has_aux else (jacobian.losses, jacobian)
 
 
@@ -142,6 +157,8 @@ def _linearize(
     name: str,
     params: chex.ArrayTree,
     axis_name: Hashable | None,
+    loss_scale: ArrayLike | None,
+    jacrev: bool,
 ) -> tuple[Jacobian, tuple[Any, Any]]:
     local = functools.partial(_local, axis_name=axis_name)
 
@@ -155,14 +172,18 @@ def _linearize(
     def encode(params: Any) -> tuple[Latent, tuple[Any, Any]]:
         z, aux = encoder_fn(params)
         leaves, structure = jax.tree.flatten(z, is_leaf=lambda x: isinstance(x, Constant))
-        constants = jax.tree.unflatten(structure, [_Hole() if _inexact(x) else x for x in leaves])
-        return [x for x in leaves if _inexact(x)], (constants, aux)
+        holes = [_Hole([jnp.result_type(x)]) if _inexact(x) else x for x in leaves]
+        latent = [x if loss_scale is None else widen(x) for x in leaves if _inexact(x)]
+        return latent, (jax.tree.unflatten(structure, holes), aux)
 
     @jax.jit
     def heads(params: Any, latent: Latent, constants: Any) -> tuple[jax.Array, tuple[Any, Any]]:
         floats = iter(latent)
-        z = jax.tree.map(lambda x: next(floats) if _is_hole(x) else x, constants, is_leaf=_is_hole)
-        losses, aux = heads_fn(params, z)
+
+        def fill(x: Any) -> Any:
+            return next(floats).astype(*x) if _is_hole(x) else x
+
+        losses, aux = heads_fn(params, jax.tree.map(fill, constants, is_leaf=_is_hole))
         losses = jax.tree.map(jnp.asarray, losses)
         return widen(stack_losses(name, losses)) * share, (losses, aux)
 
@@ -175,16 +196,22 @@ def _linearize(
     values, heads_vjp, (losses, heads_aux) = jax.vjp(
         lambda z, p: heads(p, z, constants), latent, own, has_aux=True
     )
+    if loss_scale is not None:
+        heads_vjp = scaled_pullback(heads_vjp, loss_scale)
+        if latent:
+            length = jnp.sqrt(squared_norm(heads_vjp(jnp.ones_like(values))[0]))
+            encoder_vjp = stretched_pullback(encoder_vjp, latent, loss_scale * length)
+    find_rows = stacked_rows if jacrev else task_rows
     rows: list[Rows] = []
     reads_latent = np.ones(len(values), bool)
     if latent:
         may_read = dependent_entries(lambda z: heads(own, z, constants)[0], latent)
-        rows, reads_latent = task_rows(heads_vjp, values, len(latent), may_read)
+        rows, reads_latent = find_rows(heads_vjp, values, len(latent), may_read)
 
     def head_rows() -> list[Rows]:
         if latent:
             return rows[len(latent) :]
-        whole, _ = task_rows(heads_vjp, values, 0, reads_latent)
+        whole, _ = find_rows(heads_vjp, values, 0, reads_latent)
         return list(map(prepared, whole, jax.tree.leaves(params)))
 
     jacobian = Jacobian(
@@ -197,7 +224,9 @@ def _linearize(
         evaluate=lambda params, z, constants: total(heads(local(params), z, constants)[0]),
         constants=constants,
         encoder_vjp=encoder_vjp,
-        heads_vjp=lambda weights, masked: pull_weights(heads_vjp, local(weights), masked),
+        heads_vjp=lambda weights, masked: (
+            heads_vjp(local(weights)) if jacrev else pull_weights(heads_vjp, local(weights), masked)
+        ),
         latent_rows=list(map(prepared, rows, latent)),
         head_rows=head_rows,
         reads_latent=reads_latent,
@@ -206,8 +235,8 @@ def _linearize(
 
 
 @jax.tree_util.register_static
-class _Hole(tuple[()]):
-    """Marks the place of a floating-point leaf among the latent's constants."""
+class _Hole(tuple[Any]):
+    """Marks the place of a floating-point leaf among the latent's constants. Holds its dtype."""
 
 
 def _is_hole(x: Any) -> bool:

@@ -7,7 +7,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from fbls_jax._base._programs import equations
+from fbls_jax._base._programs import equations, within
 from fbls_jax.jacobian._programs import CALLS, bind, body, interpret
 
 _NAME = "fbls_jax.shared"
@@ -44,11 +44,6 @@ def shared(z: _Latent) -> _Latent:
 
 def _is_mark(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "name" and eqn.params["name"] == _NAME
-
-
-def _holds_mark(params: Any) -> bool:
-    inner = jax.tree.leaves(list(params))
-    return any(_is_mark(eqn) for program in inner for eqn, _ in equations(program))
 
 
 class _Cut:
@@ -108,7 +103,7 @@ def _hoisted(program: Any, args: Sequence[Any]) -> list[Any]:
 
     def apply(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name
-        if not _holds_mark(eqn.params.values()):
+        if _is_mark(eqn) or not any(map(_is_mark, within(eqn))):
             return bind(eqn, *args)
         if name not in CALLS:
             raise ValueError(
@@ -133,7 +128,7 @@ def halves(
     Each computes the leaves of `aux` that lie on its side. The third function joins those.
     """
     program, (losses, aux) = jax.make_jaxpr(losses_fn, return_shape=True)(params)
-    if not _holds_mark([program]):
+    if not any(_is_mark(eqn) for eqn, _ in equations(program)):
         return None
     cut, count = _Cut(program), len(jax.tree.leaves(losses))
     extra = cut.outputs[count:]

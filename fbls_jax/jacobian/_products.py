@@ -8,30 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from fbls_jax._base._programs import PRODUCTS, equations
+from fbls_jax._base._programs import products, within
 from fbls_jax.jacobian._programs import CALLS, bind, body, interpret
 
 
 def _multiplies(eqn: core.JaxprEqn) -> bool:
     """Whether this is a product, or a loop or a custom rule that holds one."""
-    inner = (e for p in jax.tree.leaves(list(eqn.params.values())) for e, _ in equations(p))
-    return any(e.primitive.name in PRODUCTS for e in (eqn, *inner))
+    return any(map(products, within(eqn)))
 
 
-def product_outputs(fn: Callable[[Any], Any], params: Any) -> list[jax.Array]:
-    """The result of each product in `fn(params)`, in their order."""
-    found = []
+def product_features(fn: Callable[[Any], Any], params: Any) -> list[jax.Array]:
+    """In their order, what each product in `fn(params)` reads of earlier ones, and its result."""
+    found: list[jax.Array] = []
+    Value = tuple[jax.Array, bool]  # An array, and whether a product leads to it.
 
-    def apply(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+    def apply(eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
         if eqn.primitive.name in CALLS:
-            return interpret(body(eqn), args, apply, lambda x: x)
-        outputs = bind(eqn, *args)
-        if _multiplies(eqn):
-            floats = (x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact))
+            return interpret(body(eqn), args, apply, lambda x: (x, False))
+        outputs, read = bind(eqn, *(x for x, _ in args)), [x for x, deep in args if deep]
+        for arrays in (read, outputs) if _multiplies(eqn) else ():
+            floats = (x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact))
             found.extend(sorted(floats, key=jnp.size)[-1:])
-        return outputs
+        return [(x, bool(read) or _multiplies(eqn)) for x in outputs]
 
-    interpret(jax.make_jaxpr(fn)(params), jax.tree.leaves(params), apply, lambda x: x)
+    args = [(x, False) for x in jax.tree.leaves(params)]
+    interpret(jax.make_jaxpr(fn)(params), args, apply, lambda x: (x, False))
     return found
 
 

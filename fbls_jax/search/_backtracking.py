@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,15 +95,14 @@ class Backtracking(NamedTuple):
         pending: SearchStatus,
     ) -> Outcome:
         """While the status is `pending`, shrinks the step until it passes or the trials run out."""
-
         most = self.max_backtracking_steps
-        width, limit = trials_at_once(losses_at, start.step_size, most), start.num_trials + most
+        limit = start.num_trials + most
 
         def trial(size: jax.Array) -> tuple[jax.Array, jax.Array]:
             losses = losses_at(size)
             return losses, passes(size, losses)
 
-        def turn(state: Outcome) -> Outcome:
+        def turn(width: int, state: Outcome) -> Outcome:
             sizes = [state.step_size]
             for _ in range(width):
                 sizes.append((self.decrease_factor * sizes[-1]).astype(sizes[0].dtype))
@@ -112,24 +111,33 @@ class Backtracking(NamedTuple):
             else:
                 losses, passed = jax.vmap(trial)(jnp.stack(sizes[:-1]))
             passed &= jnp.arange(width) < limit - state.num_trials
-            found = passed.any()
-            used = jnp.where(
-                found, passed.argmax() + 1, jnp.minimum(limit - state.num_trials, width)
-            )
-            used = used.astype(state.num_trials.dtype)
+            found, left = passed.any(), jnp.minimum(limit - state.num_trials, width)
+            used = jnp.where(found, passed.argmax() + 1, left).astype(state.num_trials.dtype)
             size = jnp.stack(sizes)[used - found]
             state = Outcome(size, losses[used - 1], state.num_trials + used, state.status)
             return state.marked(SearchStatus.ACCEPTED, found)
 
-        if width == most:
-            return optax.tree.where(start.status == pending, turn(start), start)
-        return jax.lax.while_loop(
-            lambda state: (state.status == pending) & (state.num_trials < limit), turn, start
-        )
+        def loop(width: int) -> Outcome:
+            if width == most:
+                return optax.tree.where(start.status == pending, turn(width, start), start)
+            return jax.lax.while_loop(
+                lambda state: (state.status == pending) & (state.num_trials < limit),
+                functools.partial(turn, width),
+                start,
+            )
+
+        widths = trials_at_once(losses_at, start.step_size, most)
+        if len(set(widths.values())) == 1:
+            return loop(widths["cpu"])
+        loops = {platform: functools.partial(loop, width) for platform, width in widths.items()}
+        return jax.lax.platform_dependent(**loops)
 
 
-def trials_at_once(losses_at: Callable[[jax.Array], jax.Array], size: jax.Array, most: int) -> int:
-    """How many sizes to try in one turn of the loop. An accelerator waits at every turn."""
-    if jax.default_backend() == "cpu":
-        return 1
-    return max(1, min(most, _ENTRIES_PER_WAIT // max(entries(losses_at, size), 1)))
+def trials_at_once(losses_at: Callable[..., Any], size: jax.Array, most: int) -> dict[str, int]:
+    """How many sizes to try in a turn of the loop, by platform. An accelerator waits at each."""
+    width = max(1, min(most, _ENTRIES_PER_WAIT // max(entries(losses_at, size), 1)))
+    try:
+        jax.eval_shape(jax.vmap(losses_at), jnp.full(width, size))
+    except (NotImplementedError, ValueError):  # Such as a callback, which need not support `vmap`.
+        width = 1
+    return {"cpu": 1, "default": width}

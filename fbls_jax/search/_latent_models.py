@@ -32,11 +32,16 @@ class Line(NamedTuple):
 
 
 def model_line(
-    jacobian: Jacobian, updates: Any, update: optax.Updates, model: LatentModel, anchor: jax.Array
+    jacobian: Jacobian,
+    updates: Any,
+    update: optax.Updates,
+    model: LatentModel,
+    anchor: jax.Array,
+    mask: jax.Array,
 ) -> Line:
     """Models the line along `updates`, which is `update` on the parameters.
 
-    The secant is exact at the step size `anchor`.
+    The secant is exact at the step size `anchor`. Only the tasks in `mask` need their slopes.
     """
     latent, params = jacobian.latent or [], jacobian.params
     if isinstance(updates, LatentUpdate):
@@ -58,8 +63,10 @@ def model_line(
         return jacobian.evaluate(trial, *jacobian.encode(trial))
 
     # The monotone models follow a weighting that has every task's gradient at hand.
-    at_hand = latent or model in ("identity", "exact")
-    slopes = jacobian.slopes(velocity, updates) if at_hand else jacobian.forward_slopes(updates)
+    if latent or model in ("identity", "exact"):
+        slopes = jacobian.slopes(velocity, updates)
+    else:
+        slopes = jacobian.forward_slopes(updates, mask)
     arrays = jax.tree.leaves((jacobian.losses, latent, params))
     rounding = max(float(jnp.finfo(x.dtype).eps) for x in arrays)
     model_at = real_losses_at if model == "exact" else losses_at

@@ -1,24 +1,23 @@
 """The chain element that chooses the step size by backtracking on every task's loss."""
 
-import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count, check_range
-from fbls_jax._base._tasks import task_mask_vector
-from fbls_jax._base._trees import keep_if, once, scalar_dtype, squared_norm
-from fbls_jax.jacobian._jacobian import Jacobian, LatentUpdate
+from fbls_jax._base._cycle import Due, is_due, when
+from fbls_jax._base._trees import any_nonzero, as_prefix, keep_if, once, scalar_dtype, squared_norm
+from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus, is_refusal
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
-from fbls_jax.search._memory import SearchMemory, is_due
-from fbls_jax.search._moves import latent_move, layer_move
-from fbls_jax.search._pretrained import as_bits, look_trained, scale_heads, treated_as_trained
-from fbls_jax.search._schedules import default_decay
+from fbls_jax.search._memory import SearchMemory
+from fbls_jax.search._pretrained import as_bits, look_trained
+from fbls_jax.search._radius import Radius, room
+from fbls_jax.search._step import Step, check_inputs
 
 
 class ScaleByLatentLinesearchState(NamedTuple):
@@ -65,7 +64,8 @@ def scale_by_latent_linesearch(
 
     Trials run only the heads, on a model of the latent. If none passes, the update is zero and the
     state's `status` says why. `update` needs `params` and `jacobian=`, and takes `task_mask=`,
-    and `search=`, a Python bool that says whether to search on this step.
+    and `search=`, a bool that says whether to search on this step. A task whose loss is NaN and
+    has no slope, as for a mean over no rows, is not tested.
 
     A monotone search has no slack and no memory, and refuses an update that points uphill for any
     task. That suits exact losses, but misjudges mini-batches. There, each slack is three times the
@@ -87,9 +87,10 @@ def scale_by_latent_linesearch(
         latent_radius: unless monotone, later searches start from a size that moves the latent by at
             most this fraction of its spread, before the schedule. It narrows to a third over 330
             steps, or with no `schedule` to a ninth over 1,800. With no latent, it holds for the
-            outputs of the largest layers. `None` sets no limit.
+            last of the largest layers. `None` sets no limit.
         pretrained_radius: takes the place of `latent_radius` for trained weights. If it is given,
-            heads that do not look trained are spared what the radius takes off the step.
+            heads that do not look trained are spared what the radius takes off the step. Under
+            `multitask` the move is that of data which the update has not seen.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
             its decay.
@@ -125,6 +126,7 @@ def scale_by_latent_linesearch(
     if search_every > 1:
         check_untested("search_every", search_every, "search_every=1")
     rule = Backtracking(slope_rtol, decrease_factor, max_backtracking_steps, verify, monotone)
+    radius = Radius(latent_radius, pretrained_radius, schedule)
 
     def init_fn(params: optax.Params) -> ScaleByLatentLinesearchState:
         dtype, looks = scalar_dtype(params), None
@@ -136,6 +138,33 @@ def scale_by_latent_linesearch(
         memory = None if monotone else SearchMemory.init(num_tasks, dtype, looks)
         return ScaleByLatentLinesearchState._make([*sizes, *counts, memory])
 
+    def searched(
+        state: ScaleByLatentLinesearchState,
+        memory: SearchMemory,
+        first: Outcome,
+        peak: jax.Array,
+        step: Step,
+    ) -> tuple[Outcome, SearchMemory]:
+        # Measured before the schedule, whose small steps would drown in the latent's rounding.
+        probe = (max_learning_rate * memory.ceiling).astype(peak.dtype)
+        given = step.mask | step.absent
+        line = model_line(step.jacobian, step.updates, step.on_params, latent_model, probe, given)
+        # The NaN of a bad batch has a slope, while that of a mean over no rows has none.
+        mask = step.mask | step.absent & (line.slopes != 0)
+        # Slack would let an optimiser with the wrong sign creep uphill.
+        slack = jnp.where(state.status == SearchStatus.NOT_DESCENT, 0, memory.slack())
+        outcome = rule.search(line, first._replace(step_size=peak * memory.ceiling), mask, slack)
+        if monotone:
+            return outcome, memory
+        trained = step.pretrained > 0
+        straight, rises = _forecast(line, probe, first.losses, mask, slack)
+        limit = radius.at(state.steps, trained)
+        spare = room(step.jacobian, limit, trained, line, probe, step.watched, step.coast)
+        early = (state.steps < _constants.FIRST_SEARCHES) & (peak < max_learning_rate)
+        memory = memory.revised(jnp.where(straight, jnp.inf, spare), early & rises)
+        memory = memory._replace(pretrained=step.pretrained)
+        return outcome, memory.after(outcome, state.status, peak)
+
     def update_fn(
         updates: optax.Updates,
         state: ScaleByLatentLinesearchState,
@@ -143,106 +172,53 @@ def scale_by_latent_linesearch(
         *,
         jacobian: Jacobian | None = None,
         task_mask: Any = None,
-        search: bool | None = None,
+        search: Due = None,
+        screened: bool = False,
+        coast_fn: Callable[[], optax.Updates] | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByLatentLinesearchState]:
-        jac = _check_inputs(updates, params, jacobian, latent_model)
+        jac = check_inputs(updates, params, jacobian, latent_model)
         jac.check_num_tasks(num_tasks)
-        given = task_mask_vector(task_mask, num_tasks, jac.losses)
-        mask = jnp.ones(num_tasks, bool) if given is None else given
+        if search is None:
+            search = search_every == 1 or is_due(state.steps, search_every)
+        if search is not True:
+            check_untested("search", False, "search=True, and search_every=1 to fb.multitask")
         dtype, losses = state.step_size.dtype, jac.values
         memory = state.memory or SearchMemory.init(num_tasks, dtype)
         multiplier = jnp.asarray(1 if schedule is None else schedule(state.steps), dtype)
         peak = jnp.asarray(max_learning_rate, dtype) * multiplier
+        step = Step.of(jac, updates, coast_fn, task_mask, memory, pretrained)
+        moving, finite = jnp.array(True), step.finite & jnp.isfinite(peak)
+        if not screened:
+            moving, finite = any_nonzero(updates), finite & jnp.isfinite(squared_norm(updates))
 
-        trained = heads = None
-        if memory.looks_trained is not None and not isinstance(updates, LatentUpdate):
-            trained, heads = treated_as_trained(memory.looks_trained, jac, pretrained)
-            updates = scale_heads(updates, heads, jac, memory.limit / memory.ceiling)
-
-        update, sound = updates, jnp.isfinite(losses).all(where=mask)
-        finite = sound & jnp.isfinite(peak)
-        if isinstance(updates, LatentUpdate):  # The trials do not see the encoder's part.
-            update, pulled_finite = jac.pull_back(updates)
-            finite &= pulled_finite
-
-        def start(size: jax.Array) -> Outcome:
-            return Outcome(peak * size, losses, jnp.int32(0), jnp.int32(SearchStatus.ACCEPTED))
-
-        def searched() -> tuple[Outcome, SearchMemory]:
-            # Measured before the schedule, whose small steps would drown in the latent's rounding.
-            probe = (max_learning_rate * memory.ceiling).astype(dtype)
-            line = model_line(jac, updates, update, latent_model, probe)
-            # Slack would let an optimiser with the wrong sign creep uphill.
-            slack = jnp.where(state.status == SearchStatus.NOT_DESCENT, 0, memory.slack())
-            outcome = rule.search(line, start(memory.ceiling), mask, slack)
-            kept = memory if monotone else review(line, probe, slack)
-            # The search ends below every size that it refused, and at zero if it ran no trial.
-            failed = (outcome.status == SearchStatus.NOT_DESCENT) & (peak > 0)
-            size = jnp.where(peak > 0, outcome.step_size / peak, jnp.inf)
-            size = jnp.minimum(size, kept.ceiling)
-            # Two refusals in a row are no noise. Wait for a search, and start it where this ended.
-            again = is_refusal(state.status) & is_refusal(outcome.status)
-            ceiling = jnp.where(again, jnp.maximum(size, _constants.LOWEST_CEILING), kept.ceiling)
-            limit = jnp.where(again, kept.limit * ceiling / kept.ceiling, kept.limit)
-            size = jnp.where(again | failed, 0, size)
-            return outcome, kept._replace(limit=limit, ceiling=ceiling, size=size)
-
-        def review(line: Line, probe: jax.Array, slack: jax.Array) -> SearchMemory:
-            """The limit and the ceiling, from a step at the present ceiling."""
-            radius, kept = jnp.asarray(jnp.inf if latent_radius is None else latent_radius), memory
-            if trained is not None:
-                sizes = np.array([x.size for x in jax.tree.leaves(jac.params)], float) * jac.shared
-                share = (trained * (sizes / max(sizes.sum(), 1))).sum().astype(dtype)
-                radius = jnp.where(share > 0, pretrained_radius, radius)  # type: ignore[arg-type]
-                kept = kept._replace(pretrained=share)
-            narrowest = _constants.NARROWEST_RADIUS ** (1 if schedule else 2)
-            radius *= jnp.maximum(default_decay(state.steps), narrowest)
-            if schedule is not None:
-                # Random weights move far at first, and only the steps that are taken must keep in.
-                warming = (schedule(state.steps + 1) > multiplier) & (kept.pretrained == 0)
-                radius /= jnp.where(warming, multiplier, 1)
-            least = jnp.where(kept.pretrained > 0, 0, _constants.LEAST_SPREAD).astype(dtype)
-            if jac.latent is None:
-                watched = update if heads is None else scale_heads(update, heads, jac, 0)
-                move = layer_move(jac, probe, watched, least)
-            else:
-                move = probe * latent_move(jac, line.velocity, least)
-            straight, rises = _forecast(line, probe, losses, mask, slack)
-            early = (state.steps < _constants.FIRST_SEARCHES) & (multiplier < 1)
-            return kept.revised(radius / jnp.where(straight, 0, move), early & rises)
-
-        def remembered() -> tuple[Outcome, SearchMemory]:
-            status = jnp.where(is_refusal(state.status), state.status, SearchStatus.OUT_OF_TRIALS)
-            return start(memory.size).marked(status, memory.size == 0), memory
-
-        if search is None and search_every > 1:
-            finite &= jnp.isfinite(squared_norm(update))
-            outcome, kept = jax.lax.cond(is_due(state.steps, search_every), searched, remembered)
-        elif search is False:
-            check_untested("search", False, "search=True, and search_every=1 to fb.multitask")
-            outcome, kept = remembered()
-        else:
-            outcome, kept = searched()
-        outcome = outcome.marked(SearchStatus.NO_STEP, peak <= 0)
-        outcome = outcome.marked(SearchStatus.NONFINITE, ~finite)
+        status = jnp.where(is_refusal(state.status), state.status, SearchStatus.OUT_OF_TRIALS)
+        first = Outcome(peak * memory.size, losses, jnp.int32(0), jnp.int32(SearchStatus.ACCEPTED))
+        remembered = first.marked(status, memory.size == 0), memory
+        outcome, kept = when(
+            search, lambda _: searched(state, memory, first, peak, step), remembered
+        )
+        faulty = outcome.status == SearchStatus.NONFINITE
+        outcome = outcome.marked(SearchStatus.NO_STEP, (peak <= 0) | ~moving)
+        outcome = outcome.marked(SearchStatus.NONFINITE, ~finite | faulty)
 
         accepted = outcome.status == SearchStatus.ACCEPTED
         rate = once(jnp.where(accepted, outcome.step_size, 0))
-        kept = optax.tree.where(finite, kept.observe(losses.astype(dtype), mask), memory)
+        kept = kept.observe(losses.astype(dtype), step.mask)
         # A step that does not search takes no norm of the update, so each entry guards itself.
-        scaled = jax.tree.map(lambda u: (rate * u).astype(u.dtype), update)
+        scaled = jax.tree.map(lambda u: (rate * u).astype(u.dtype), step.on_params)
         update = jax.tree.map(lambda u: keep_if((rate > 0) & jnp.isfinite(u), u), scaled)
+        sound = moving & step.finite & ~(faulty & step.absent.any())
         return update, ScaleByLatentLinesearchState(
             step_size=jnp.where(accepted, rate / multiplier, 0),
             learning_rate=rate,
             num_trials=outcome.num_trials,
             status=outcome.status,
             steps=jnp.where(sound, optax.safe_increment(state.steps), state.steps),
-            memory=None if monotone else kept,
+            memory=None if monotone else optax.tree.where(sound & finite, kept, memory),
         )
 
-    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+    return optax.GradientTransformationExtraArgs(as_prefix(init_fn), update_fn)
 
 
 def _forecast(
@@ -257,34 +233,3 @@ def _forecast(
     straight = jnp.abs(change - forecast) < _constants.STRAIGHT * jnp.abs(forecast) - rounding
     rises = ~(change <= slack + rounding)
     return straight.all(where=moving) & moving.any(), rises.all(where=moving) & moving.any()
-
-
-def _check_inputs(updates: Any, params: Any, jacobian: Any, latent_model: LatentModel) -> Jacobian:
-    if not isinstance(jacobian, Jacobian):
-        raise ValueError(
-            f"jacobian={jacobian!r:.60}, but the line search needs the Jacobian from fb.linearize: "
-            "use fb.multitask, or call tx.update(jac, opt_state, params, jacobian=jac)."
-        )
-    if params is None:
-        raise ValueError(
-            "params=None, but the line search needs the parameters: call "
-            "tx.update(jac, opt_state, params)."
-        )
-    leaves = jax.tree.leaves(updates)
-    if any(isinstance(leaf, Jacobian) for leaf in leaves):
-        raise ValueError(f"The line search must come last in the chain, but got updates={jacobian}")
-    if isinstance(updates, LatentUpdate) != (latent_model == "identity"):
-        raise ValueError(
-            f'latent_model={latent_model!r} does not fit the updates: "identity", and no other '
-            "model, goes with fb.min_norm(..., pull_back=False) and an optimiser that has no "
-            'state, such as optax.sgd. After any other, use "secant" or "tangent".'
-        )
-    own = updates.heads if isinstance(updates, LatentUpdate) else updates
-    given, expected = map(jax.tree.structure, (own, jacobian.params))
-    if not operator.eq(given, expected):
-        raise ValueError(
-            f"updates has the structure {given}, but the Jacobian was taken at "
-            f"{expected}. Give fb.linearize and tx.update the same "
-            "params, and keep the line search outside optax.masked and optax.partition."
-        )
-    return jacobian

@@ -5,14 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from fbls_jax._base import _constants
-
-
-def is_due(count: ArrayLike, search_every: ArrayLike) -> ArrayLike:
-    """Whether the step after `count` others searches. For Python integers, and for arrays."""
-    return (count < _constants.FIRST_SEARCHES) | (count % search_every == 0)  # type: ignore[operator]
+from fbls_jax.search._backtracking import Outcome, SearchStatus, is_refusal
 
 
 class SearchMemory(NamedTuple):
@@ -69,3 +64,13 @@ class SearchMemory(NamedTuple):
         ceiling = self.ceiling * jnp.clip(jnp.nan_to_num(room, nan=0.0), cut, rise)
         ceiling = jnp.clip(ceiling, _constants.LOWEST_CEILING, limit).astype(limit.dtype)
         return self._replace(limit=limit, ceiling=ceiling)
+
+    def after(self, outcome: Outcome, last_status: jax.Array, peak: jax.Array) -> "SearchMemory":
+        """Sets the size below every one that a search refused, and to zero if it ran no trial."""
+        size = jnp.minimum(jnp.where(peak > 0, outcome.step_size / peak, jnp.inf), self.ceiling)
+        failed = (outcome.status == SearchStatus.NOT_DESCENT) & (peak > 0)
+        # Two refusals in a row are no noise. Wait for a search, and start it where this ended.
+        again = is_refusal(last_status) & is_refusal(outcome.status)
+        ceiling = jnp.where(again, jnp.maximum(size, _constants.LOWEST_CEILING), self.ceiling)
+        limit = jnp.where(again, self.limit * ceiling / self.ceiling, self.limit)
+        return self._replace(limit=limit, ceiling=ceiling, size=jnp.where(again | failed, 0, size))

@@ -54,7 +54,7 @@ def as_bits(flags: jax.Array) -> list[jax.Array]:
 def treated_as_trained(
     bits: list[jax.Array], jacobian: Jacobian, pretrained: bool | None
 ) -> tuple[jax.Array, jax.Array]:
-    """For each leaf, whether it is trained; and whether it is a new head, with nothing to protect.
+    """The trained share of the shared parameters; and for each leaf, whether it is a new head.
 
     A vector or a narrow matrix cannot be judged, and follows the rest of its part. With no split,
     the heads are the matrices that come after all those that look trained, if any of
@@ -62,20 +62,27 @@ def treated_as_trained(
     """
     shared, judged = np.array(jacobian.shared, bool), _judged(jacobian.params)
     looks = (jnp.stack(bits)[:, None] & _BITS).ravel()[: len(shared)] != 0
+    sizes = np.array([x.size for x in jax.tree.leaves(jacobian.params)], float) * shared
+
+    def share(trained: jax.Array) -> jax.Array:
+        return (trained * (sizes / max(sizes.sum(), 1))).sum()
+
     if jacobian.latent is None:
         depths = product_depths(jacobian.evaluate_whole, jacobian.params)
         last = jnp.where(looks, depths, -1).max()
         is_matrix = np.array([not layout.is_vector for layout in layouts(jacobian.params)])
         # One table of positions at the start looks trained too, and shields no later layer.
         heads = looks.any() & (last > 0) & is_matrix & (depths > last)
-        return ~heads & (looks.any() | bool(pretrained)), heads
+        return share(~heads & (looks.any() | bool(pretrained))), heads
     follows = jnp.where(shared, (looks & shared).any(), (looks & ~shared).any())
     trained = jnp.where(judged, looks, follows) | (shared & bool(pretrained))
-    return trained, ~trained & ~shared
+    return share(trained), ~trained & ~shared
 
 
-def scale_heads(updates: Any, heads: jax.Array, jacobian: Jacobian, gain: Any) -> Any:
+def scale_heads(updates: Any, heads: jax.Array | None, jacobian: Jacobian, gain: Any) -> Any:
     """Multiplies the new heads' updates by `gain`."""
+    if heads is None:
+        return updates
     leaves, structure = jax.tree.flatten(updates)
     for i, layout in enumerate(layouts(updates)):
         if not (layout.is_vector if jacobian.latent is None else jacobian.shared[i]):

@@ -9,19 +9,13 @@ import optax
 
 from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_count
+from fbls_jax._base._cycle import Due, when
 from fbls_jax._base._trees import once, scalar_dtype, squared_norm
 from fbls_jax.transforms import _survey
 from fbls_jax.transforms._inputs import Measured, Tasks, refuse_masking
 from fbls_jax.transforms._penalties import plain_coefficient, recount_noise
 from fbls_jax.transforms._priorities import check_priorities, priorities_at
-from fbls_jax.transforms._state import (
-    CombineTasksState,
-    Review,
-    conclude,
-    initial_state,
-    review_of,
-    with_review,
-)
+from fbls_jax.transforms._state import CombineTasksState, Review, conclude, initial_state
 from fbls_jax.weightings._gram import as_gramian
 from fbls_jax.weightings._normalization import GradientHistory, reciprocal
 from fbls_jax.weightings._shares import resolve_conflicts, shares
@@ -108,7 +102,7 @@ def balance_tasks(
         active = _active(tasks, state, present)
         return state._replace(weights=weights, history=history, active=active), coefficients
 
-    def split_step(tasks: Tasks, state: Any, search: bool | None) -> tuple[Any, Any]:
+    def split_step(tasks: Tasks, state: Any, search: Due) -> tuple[Any, Any]:
         """The latent's gradients are cheap, so every step measures them."""
         measured = tasks.measure("latent", state.history.turn, state.weights.dtype)
         stepped, scales, balanced = _observe(tasks, state, measured, 1)
@@ -116,20 +110,17 @@ def balance_tasks(
         gradient = measured.combine(coefficients, True)
         stepped, cut = _clip(stepped, _shared_norm(tasks, gradient))
         finite = measured.finite & jnp.isfinite(stepped.weights).all()
-        gradient, concluded = conclude(gradient, stepped, state, finite, scale=cut)
-        if search is False:
-            return gradient, concluded
-        # A review that does not read the gradient can be run without the backward pass.
-        reviewed = optax.tree.where(finite, _review(tasks, stepped, measured), state)
-        return gradient, with_review(concluded, review_of(reviewed))
+        stepped = when(search, lambda state: _review(tasks, state, measured), stepped)
+        return conclude(gradient, stepped, state, finite, scale=cut)
 
-    def unsplit_step(tasks: Tasks, state: Any, search: bool | None) -> tuple[Any, Any]:
+    def unsplit_step(tasks: Tasks, state: Any, search: Due) -> tuple[Any, Any]:
         """One backward pass, by the norms that some of the searching steps measure."""
         assert tasks.jacobian is not None and tasks.losses is not None
-        stepped = state
+        due = search
         if search is not False:
             due = _survey.is_due(tasks.jacobian, state.history.turn, state.weighting_state.age)
-            stepped = jax.lax.cond(due, lambda: _measure_all(tasks, state), lambda: state)
+            due &= True if search is None else search
+        stepped = when(due, lambda state: _measure_all(tasks, state), state)
         own, (present, finite) = stepped.weighting_state, tasks.attendance()
         balanced = _active(tasks, stepped, present) & _is_labelled(tasks, own)
         history = _survey.guess_unknown(stepped.history, tasks.losses, balanced)
@@ -157,7 +148,7 @@ def balance_tasks(
         *,
         task_mask: Any = None,
         losses: Any = None,
-        search: bool | None = None,
+        search: Due = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
         tasks = Tasks.read(updates, params, num_tasks, penalties, task_mask, losses)
@@ -205,7 +196,7 @@ def _review(tasks: Tasks, state: Any, measured: Measured) -> Any:
     """Solves for the conflicts, and looks for losses that are only rounding."""
     relief, info = resolve_conflicts(state.history.correlations())
     noise = recount_noise(state.review.noise, tasks.jacobian, measured.norms)
-    return with_review(state, (Review(relief, noise), info))
+    return state._replace(review=Review(relief, noise), weighting_info=info)
 
 
 def _measure_all(tasks: Tasks, state: Any) -> Any:

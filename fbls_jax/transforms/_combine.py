@@ -9,20 +9,14 @@ import optax
 
 from fbls_jax._base import _constants
 from fbls_jax._base._checks import check_choice, check_count
+from fbls_jax._base._cycle import Due, when
 from fbls_jax._base._trees import scalar_dtype
 from fbls_jax.jacobian._jacobian import Space
 from fbls_jax.transforms._inputs import Tasks, refuse_masking
 from fbls_jax.transforms._loss_weights import weigh_losses
 from fbls_jax.transforms._penalties import plain_coefficient, recount_noise
 from fbls_jax.transforms._priorities import check_priorities, is_scheduled, priorities_at
-from fbls_jax.transforms._state import (
-    CombineTasksState,
-    Review,
-    conclude,
-    initial_state,
-    review_of,
-    with_review,
-)
+from fbls_jax.transforms._state import CombineTasksState, Review, conclude, initial_state
 from fbls_jax.weightings import _gram
 from fbls_jax.weightings._frank_wolfe import frank_wolfe
 from fbls_jax.weightings._gram import StatefulWeighting, Weighting
@@ -173,28 +167,22 @@ def _combine(
         return state._replace(history=GradientHistory.init(num_tasks, zeros.dtype), review=review)
 
     def weigh(
-        gramian: jax.Array,
-        state: CombineTasksState,
-        mask: Any,
-        losses: Any,
-        named: Any,
-        search: Any,
+        gramian: jax.Array, state: Any, mask: Any, losses: Any, named: Any, search: Due
     ) -> CombineTasksState:
         """Fills in the weights, from the normalised Gram matrix."""
-        review, info, own = state.review, state.weighting_info, state.weighting_state
+        info, own = state.weighting_info, state.weighting_state
         if priorities is not None:
             now = priorities_at(own, priorities, state.weights, named)
             inverse, mask = jnp.where(now == 0, 0, 1 / now), mask & (now != 0)
             gramian = rescale(gramian, inverse)
             own = optax.safe_increment(own) if is_scheduled(priorities) else own
-        if review is not None and weighting is frank_wolfe and search is not None:
-            weights = track(gramian, review.solution, mask)
-            if search:
-                assert state.history is not None
-                solution, info = frank_wolfe(
-                    gramian, mask=(state.history.steps > 0) & (review.noise == 0)
-                )
-                review = review._replace(solution=solution)
+        if state.review is not None and weighting is frank_wolfe:
+            known = (state.history.steps > 0) & (state.review.noise == 0)
+            solution, info = when(
+                search, lambda _: frank_wolfe(gramian, mask=known), (state.review.solution, info)
+            )
+            weights = track(gramian, solution, mask)
+            state = state._replace(review=state.review._replace(solution=solution))
         else:
             weights, info, own = solver.update(gramian, own, mask=mask, losses=losses)
         weights = (weights if mask is None else jnp.where(mask, weights, 0)).astype(gramian.dtype)
@@ -202,9 +190,7 @@ def _combine(
             weights = weights * inverse * reciprocal((weights * inverse).sum())
         if state.history is not None:
             weights = state.history.adjust(weights)
-        return state._replace(
-            weights=weights, review=review, weighting_info=info, weighting_state=own
-        )
+        return state._replace(weights=weights, weighting_info=info, weighting_state=own)
 
     def update_fn(
         updates: Any,
@@ -213,7 +199,7 @@ def _combine(
         *,
         task_mask: Any = None,
         losses: Any = None,
-        search: bool | None = None,
+        search: Due = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, CombineTasksState]:
         tasks = Tasks.read(updates, params, num_tasks, penalties, task_mask, losses, space)
@@ -240,18 +226,15 @@ def _combine(
         whole &= weighting is not frank_wolfe
         stepped = state._replace(active=active, history=history)
         stepped = weigh(gramian, stepped, None if whole else balanced, losses, tasks.named, search)
-        if search and stepped.review is not None:
-            noise = recount_noise(stepped.review.noise, jacobian, measured.norms)
+        if stepped.review is not None:
+            noise = when(
+                search, lambda n: recount_noise(n, jacobian, measured.norms), stepped.review.noise
+            )
             stepped = stepped._replace(review=stepped.review._replace(noise=noise))
 
         own = stepped.weights * scales
         plain = jnp.where(present, plain_coefficient(own, norms), 0)
         gradient = measured.combine(jnp.where(balanced, own, plain), pull_back)
-        reviewed = optax.tree.where(finite, stepped, state)
-        gradient, stepped = conclude(
-            gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite
-        )
-        # A review that does not read the gradient can be run without the backward pass.
-        return gradient, with_review(stepped, review_of(reviewed)) if search else stepped
+        return conclude(gradient, stepped, state, finite, jacobian, pull_back, zero_nonfinite)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)

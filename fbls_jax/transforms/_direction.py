@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
+from fbls_jax._base._cycle import periodic
 from fbls_jax._base._matrices import Layout, layouts, on_any_mesh
-from fbls_jax._base._programs import multiplications
+from fbls_jax._base._programs import uses
 from fbls_jax._base._trees import once, store_rows, widen
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.transforms._eigenbasis import Sides, init_sides, refresh, rotate, rotate_back
@@ -49,15 +50,13 @@ def _adam(g: jax.Array, m: jax.Array, v: jax.Array, fast: Any, slow: Any, eps: A
     return (m + fast * (g - m)) * jax.lax.rsqrt(v + eps), m, v
 
 
-def _uses_per_weight(jacobian: Jacobian | None, size: int) -> float:
-    """How often the forward pass multiplies by each shared weight: about the rows of the batch."""
+def _batch_sizes(updates: optax.Updates, jacobian: Jacobian | None) -> list[float]:
+    """For each leaf, the rows of the batch that use it. With no Jacobian they count as many."""
     if jacobian is None:
-        return sys.maxsize
-    if jacobian.latent is None:
-        count = multiplications(jacobian.evaluate_whole, jacobian.params)
-    else:
-        count = multiplications(lambda p: jacobian.encode(p)[0], jacobian.params)
-    return count * jacobian.psum(1) / max(size, 1)
+        return [sys.maxsize] * len(jax.tree.leaves(updates))
+    forward = jacobian.evaluate_whole if jacobian.latent is None else jacobian.encode
+    counts = [n * jacobian.psum(1) for n in uses(forward, jacobian.params)]
+    return _visible(updates, jacobian, counts)
 
 
 def _is_mixed(layout: Layout) -> bool:
@@ -114,7 +113,6 @@ def scale_by_matrix_adam(
         params: optax.Params | None = None,
         *,
         jacobian: Jacobian | None = None,
-        search: bool | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByMatrixAdamState]:
         grads, structure = jax.tree.flatten(jax.tree.map(widen, updates))
@@ -146,14 +144,13 @@ def scale_by_matrix_adam(
             steps.append(u)
 
         mixed = [i for i, layout in enumerate(shapes) if shared[i] and _is_mixed(layout)]
-        found = [steps[i] for i in mixed]
-        uses = _uses_per_weight(jacobian if mixed else None, sum(u.size for u in found))
-        gain = min(max(uses / _constants.SMALL_BATCH, 1) ** 0.25, _constants.LARGEST_GAIN)
+        found, rows = [steps[i] for i in mixed], _batch_sizes(updates, jacobian if mixed else None)
         if mixed and not pretrained:
-            most_rows = max(int(uses / _constants.USES_PER_SIDE), 1)
+            most_rows = [max(int(rows[i] / _constants.USES_PER_SIDE), 1) for i in mixed]
             even = functools.partial(orthogonalize, [shapes[i] for i in mixed], most_rows)
             found = on_any_mesh(even, found, [1 - traits[i].narrowness for i in mixed], like=found)
         for i, u in zip(mixed, found, strict=True):
+            gain = min(max(rows[i] / _constants.SMALL_BATCH, 1) ** 0.25, _constants.LARGEST_GAIN)
             steps[i] = once(gain ** (1 - traits[i].narrowness)).astype(u.dtype) * u
 
         # Biases that outrun small matrices switch off whole layers of ReLUs.
@@ -164,31 +161,41 @@ def scale_by_matrix_adam(
             if _is_mixed(layout) and x is not None:
                 steps[i] += traits[i].pull.astype(steps[i].dtype) * x
 
-        stored = state.traits
-        if search is not False:
-            floor = noise_floor(list(itertools.compress(nu, shared)))
-            rows = []
-            for i, layout in enumerate(shapes):
-                v, x = nu[i] if str(i) in sides else None, weights[i] if _is_mixed(layout) else None
-                rows.append(revise(layout, traits[i], grads[i], v, x, shared[i] * floor))
-            stored = store_rows(rows)
-            kept = sides, mu, nu
-            sides, mu, nu = on_any_mesh(functools.partial(refresh, shapes), *kept, like=kept)
         steps, mu, nu = (jax.tree.unflatten(structure, leaves) for leaves in (steps, mu, nu))
         count = optax.safe_increment(state.count)
-        return steps, ScaleByMatrixAdamState(count, mu, nu, stored, state.sides | sides)
+        return steps, ScaleByMatrixAdamState(count, mu, nu, state.traits, state.sides | sides)
 
-    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+    def refresh_fn(
+        updates: Any, state: Any, params: Any, *, jacobian: Any = None, **extra_args: Any
+    ) -> ScaleByMatrixAdamState:
+        grads, structure = jax.tree.flatten(updates)
+        mu, nu = jax.tree.leaves(state.mu), jax.tree.leaves(state.nu)
+        weights = [None] * len(grads) if params is None else jax.tree.leaves(params)
+        shared, shapes = _shared(updates, jacobian), layouts(updates, weight_dimension_numbers)
+        sides = {key: own for key, own in state.sides.items() if shared[int(key)]}
+        floor, rows = noise_floor(list(itertools.compress(nu, shared))), []
+        for i, (layout, row) in enumerate(zip(shapes, state.traits, strict=True)):
+            v, x = nu[i] if str(i) in sides else None, weights[i] if _is_mixed(layout) else None
+            rows.append(revise(layout, Traits(*row), grads[i], v, x, shared[i] * floor))
+        kept = sides, mu, nu
+        sides, mu, nu = on_any_mesh(functools.partial(refresh, shapes), *kept, like=kept)
+        mu, nu = (jax.tree.unflatten(structure, leaves) for leaves in (mu, nu))
+        return ScaleByMatrixAdamState(state.count, mu, nu, store_rows(rows), state.sides | sides)
+
+    return periodic(optax.GradientTransformationExtraArgs(init_fn, update_fn), refresh_fn)
 
 
 def _shared(updates: optax.Updates, jacobian: Jacobian | None) -> list[bool]:
-    """For each leaf, whether the encoder reads it. `optax.masked` may have hidden some leaves."""
+    """For each leaf, whether the encoder reads it."""
     if jacobian is None:
         return [True] * len(jax.tree.leaves(updates))
-    flags = jax.tree.unflatten(jax.tree.structure(jacobian.params), jacobian.shared)
+    return _visible(updates, jacobian, jacobian.shared)
+
+
+def _visible(updates: optax.Updates, jacobian: Jacobian, facts: list[Any]) -> list[Any]:
+    """Of a fact for each parameter, those that `optax.masked` has not hidden from `updates`."""
     nodes, structure = jax.tree.flatten(updates, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-    if len(nodes) == len(jacobian.shared):
-        parts = jacobian.shared
-    else:  # One node may hide a whole subtree.
-        parts = structure.flatten_up_to(flags)  # type: ignore[attr-defined]
-    return [f for f, x in zip(parts, nodes, strict=True) if not isinstance(x, optax.MaskedNode)]
+    if len(nodes) != len(facts):  # One node may hide a whole subtree.
+        tree = jax.tree.unflatten(jax.tree.structure(jacobian.params), facts)
+        facts = structure.flatten_up_to(tree)  # type: ignore[attr-defined]
+    return [f for f, x in zip(facts, nodes, strict=True) if not isinstance(x, optax.MaskedNode)]

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base._checks import check_count
+from fbls_jax._base._cycle import is_due
 from fbls_jax._base._tasks import task_names
-from fbls_jax._base._trees import find_states, keep_if, once, widen
+from fbls_jax._base._trees import as_prefix, find_states, keep_if, once, widen
 from fbls_jax.jacobian._jacobian import LatentUpdate
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.search._linesearch import ScaleByLatentLinesearchState
-from fbls_jax.search._memory import is_due
 from fbls_jax.transforms._inputs import as_jacobian
 from fbls_jax.transforms._packing import MultitaskState, pack
 from fbls_jax.transforms._rounding import carry_remainders, init_remainders
 from fbls_jax.transforms._skip import undo_unless
-from fbls_jax.transforms._state import CombineTasksState, review_of, with_review
+from fbls_jax.transforms._state import CombineTasksState
 
 
 def multitask(
@@ -34,7 +34,10 @@ def multitask(
     works in at least float32, and steps too small for half-precision parameters add up.
 
     `update` takes `task_mask=`, and `search=`, a Python bool that says whether this step searches
-    and does the parts' other periodic work. Left out, one branch in the program decides that.
+    and does the parts' `periodic` work. Left out, branches in the program decide that. The parts
+    get the answer as `search=`, the tasks in the step as `task_mask=`, and `screened=True`, which
+    says that they need not look for a step to skip. The search also gets `coast_fn`, which
+    computes the optimiser's step for a gradient of zero.
 
     Args:
         weighting: `balance_tasks`, `min_norm` or `combine_tasks`.
@@ -86,64 +89,45 @@ def multitask(
     ) -> tuple[optax.Updates, MultitaskState]:
         _check_inputs(state, params, search)
         jacobian, state = as_jacobian(updates), state.unpacked()
-        extra_args["jacobian"] = jacobian
-        search = True if search is None and search_every == 1 else search
+        due = search
+        if search is None:
+            due = search_every == 1 or is_due(state.cycle[0], search_every)
+        extra_args |= {"jacobian": jacobian, "search": due}
 
-        def weigh_tasks(searching: bool) -> tuple[Any, Any]:
-            return weigh.update(updates, state.weighting, params, search=searching, **extra_args)
+        gradient, weighted = weigh.update(updates, state.weighting, params, **extra_args)
+        finite = weighted.nonfinite_count == state.weighting.nonfinite_count
+        taken = once(finite & (weighted.stationarity > 0))
+        names = None if jacobian is None else task_names(jacobian.losses)
+        active = dict(zip(names, weighted.active, strict=True)) if names else weighted.active
+        extra_args |= {"task_mask": active, "screened": True}
 
-        def advance(searching: bool, gradient: Any, weighted: Any) -> tuple[Any, Any, Any, Any]:
-            finite = weighted.nonfinite_count == state.weighting.nonfinite_count
-            taken = once(finite & (weighted.stationarity > 0))
-            fault = jnp.where(finite, SearchStatus.NO_STEP, SearchStatus.NONFINITE)
-            names = None if jacobian is None else task_names(jacobian.losses)
-            active = dict(zip(names, weighted.active, strict=True)) if names else weighted.active
-            wide, wide_params = jax.tree.map(widen, (gradient, params))
-            extra = {**extra_args, "search": searching, "task_mask": active}
-            step, directed = direct.update(wide, state.optimizer, wide_params, **extra)
-            searched = None
-            if scale is not None:
-                step, searched = scale.update(step, state.search, params, **extra)
-            if isinstance(step, LatentUpdate):
-                raise ValueError(
-                    "pull_back=False leaves a LatentUpdate, which only a search with "
-                    'latent_model="identity" can map onto the parameters: pass one as `search`.'
-                )
-            before = state.optimizer, state.search
-            inner = undo_unless(taken, fault.astype(jnp.int32), (directed, searched), before)
-            if searching:
-                review = optax.tree.where(finite, review_of(weighted), review_of(state.weighting))
-                weighted = with_review(weighted, review)
-            return keep_if(taken, step), weighted, inner, taken
+        gradient, wide_params = jax.tree.map(widen, (gradient, params))
+        step, directed = direct.update(gradient, state.optimizer, wide_params, **extra_args)
 
-        def whole(searching: bool) -> tuple[Any, Any, Any, Any]:
-            return advance(searching, *weigh_tasks(searching))
+        def coast_fn() -> optax.Updates:
+            zeros, plain = optax.tree.zeros_like(gradient), extra_args | {"search": False}
+            return direct.update(zeros, state.optimizer, wide_params, **plain)[0]
 
-        if search is not None:
-            step, weighted, inner, taken = whole(search)
-        elif jacobian is not None and jacobian.latent is None:
-            step, weighted, inner, taken = jax.lax.cond(
-                is_due(state.cycle[0], search_every), lambda: whole(True), lambda: whole(False)
-            )
-        else:
-            # The gradient is the same either way, so the backward pass stays outside the branch.
-            gradient, plain = weigh_tasks(False)
-            step, weighted, inner, taken = jax.lax.cond(
-                is_due(state.cycle[0], search_every),
-                lambda: advance(
-                    True, gradient, with_review(plain, review_of(weigh_tasks(True)[1]))
-                ),
-                lambda: advance(False, gradient, plain),
+        searched = None
+        if scale is not None:
+            extra = {**extra_args, "coast_fn": coast_fn}
+            step, searched = scale.update(step, state.search, params, **extra)
+        if isinstance(step, LatentUpdate):
+            raise ValueError(
+                "pull_back=False leaves a LatentUpdate, which only a search with "
+                'latent_model="identity" can map onto the parameters: pass one as `search`.'
             )
 
-        step, remainders = carry_remainders(step, state.remainders, params)
+        fault = jnp.where(finite, SearchStatus.NO_STEP, SearchStatus.NONFINITE).astype(jnp.int32)
+        inner = undo_unless(taken, fault, (directed, searched), (state.optimizer, state.search))
+        step, remainders = carry_remainders(keep_if(taken, step), state.remainders, params)
         for searched in _searches(inner[1]):
             taken &= searched.status == SearchStatus.ACCEPTED
         cycle = jnp.stack([optax.safe_increment(state.cycle[0]), jnp.int32(search_every)])
         skipped = jnp.where(taken, 0, optax.safe_increment(state.skipped_in_a_row))
         return step, pack(MultitaskState(weighted, inner[0], inner[1], remainders, cycle, skipped))
 
-    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+    return optax.GradientTransformationExtraArgs(as_prefix(init_fn), update_fn)
 
 
 def _searches(state: optax.OptState) -> list[ScaleByLatentLinesearchState]:

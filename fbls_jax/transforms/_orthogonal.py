@@ -43,15 +43,15 @@ def _polar(blocks: tuple[jax.Array, jax.Array]) -> jax.Array:
 
 
 def orthogonalize(
-    layouts: list[Layout], most_rows: int, arrays: list[jax.Array], weights: list[jax.Array]
+    layouts: list[Layout], most_rows: list[int], arrays: list[jax.Array], weights: list[jax.Array]
 ) -> list[jax.Array]:
     """Moves each matrix, by its weight, to one of the same norm with equal singular values.
 
-    A shorter side of over `most_rows` is taken in blocks, which costs less in proportion.
+    A shorter side of over its `most_rows` is taken in blocks, which costs less in proportion.
     """
     stacks = [layout.stack(x) for layout, x in zip(layouts, arrays, strict=True)]
     axes = [1 if x.shape[1] <= x.shape[2] else 2 for x in stacks]
-    blocks = [split(x, axis, most_rows) for x, axis in zip(stacks, axes, strict=True)]
+    blocks = list(map(split, stacks, axes, most_rows))
     polar = map_stacked(
         _polar, [(x, jnp.full(len(x), w)) for x, w in zip(blocks, weights, strict=True)]
     )

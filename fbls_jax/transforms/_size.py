@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
+from fbls_jax._base._cycle import periodic
 from fbls_jax._base._matrices import Layout, layouts
 from fbls_jax._base._trees import rms, store_rows, widen
 
@@ -83,24 +84,18 @@ def scale_by_initial_size(
         sizes = store_rows(list(map(_measure, shapes(params), jax.tree.leaves(params))))
         return ScaleByInitialSizeState(sizes, jnp.zeros((), jnp.int32))
 
-    def update_fn(
-        updates: optax.Updates,
-        state: ScaleByInitialSizeState,
-        params: optax.Params | None = None,
-        *,
-        search: bool | None = None,
-        **extra_args: Any,
-    ) -> tuple[optax.Updates, ScaleByInitialSizeState]:
-        leaves, structure = jax.tree.flatten(updates)
-        if search is False:
-            rows, state = list(state.sizes), state._replace(idle=state.idle + 1)
-        elif params is None:
+    def refresh_fn(updates: Any, state: Any, params: Any, **extra_args: Any) -> Any:
+        if params is None:
             raise ValueError("params=None: scale_by_initial_size needs the parameters in `update`.")
-        else:  # First, so that a search tests the sizes that the next steps will take.
-            each = zip(shapes(params), state.sizes, leaves, jax.tree.leaves(params), strict=True)
-            rows = [_revise(*arrays, state.idle + 1) for arrays in each]
-            state = ScaleByInitialSizeState(store_rows(rows), jnp.zeros_like(state.idle))
-        scaled = (u * (s[0] * s[1]).astype(u.real.dtype) for u, s in zip(leaves, rows, strict=True))
-        return jax.tree.unflatten(structure, scaled), state
+        leaves = map(jax.tree.leaves, (updates, params))
+        each = zip(shapes(params), state.sizes, *leaves, strict=True)
+        rows = [_revise(*arrays, state.idle) for arrays in each]
+        return ScaleByInitialSizeState(store_rows(rows), jnp.zeros_like(state.idle))
 
-    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+    def update_fn(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(updates)
+        each = zip(leaves, state.sizes, strict=True)
+        scaled = (u * (size * share).astype(u.real.dtype) for u, (size, share) in each)
+        return jax.tree.unflatten(structure, scaled), state._replace(idle=state.idle + 1)
+
+    return periodic(optax.GradientTransformation(init_fn, update_fn), refresh_fn)

@@ -47,16 +47,6 @@ class CombineTasksState(NamedTuple):
     weighting_state: Any
 
 
-def review_of(state: CombineTasksState) -> tuple[Review | None, Any]:
-    """The part of the state that depends on whether a step searches."""
-    return state.review, state.weighting_info
-
-
-def with_review(state: CombineTasksState, review: tuple[Review | None, Any]) -> CombineTasksState:
-    """The inverse of `review_of`."""
-    return state._replace(review=review[0], weighting_info=review[1])
-
-
 def initial_state(like: jax.Array, own: Any, outputs: tuple[Any, Any, Any]) -> CombineTasksState:
     """The first state, with weights `like` that vector. `outputs` is what an update returns."""
     weights, info, own_like = outputs

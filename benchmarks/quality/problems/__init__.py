@@ -260,6 +260,7 @@ SMALL = {
     "gpt2_unsplit": _unsplit(_GPT2),
     "minilm_lora": _sentences((8, 32, 500), 150, lora=True),
     "minilm": _sentences((8, 32, 500), 150),
+    "minilm_large_batch": _sentences((32, 32, 500), 100),
 }
 
 LARGE = {

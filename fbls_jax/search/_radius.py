@@ -1,0 +1,101 @@
+"""The limit on how far a step moves a network's features, as a fraction of their spread."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fbls_jax._base import _constants
+from fbls_jax._base._cycle import when
+from fbls_jax._base._trees import add_scaled, squared_norm, widen
+from fbls_jax.jacobian._jacobian import Jacobian, Latent
+from fbls_jax.jacobian._products import product_features
+from fbls_jax.search._latent_models import Line
+from fbls_jax.search._schedules import default_decay
+
+_LAYERS = 4
+
+
+class Radius(NamedTuple):
+    """The settings, named as in `scale_by_latent_linesearch`."""
+
+    latent_radius: float | None
+    pretrained_radius: float | None
+    schedule: optax.Schedule | None
+
+    def at(self, step: jax.Array, trained: jax.Array) -> jax.Array:
+        """The radius for a move at the schedule's peak."""
+        plain, own = (jnp.inf if r is None else r for r in self[:2])
+        narrowest = _constants.NARROWEST_RADIUS ** (1 if self.schedule else 2)
+        radius = jnp.where(trained, own, plain) * jnp.maximum(default_decay(step), narrowest)
+        if self.schedule is None:
+            return radius
+        # Random weights move far at first, and only the steps that are taken must keep in.
+        warming = (self.schedule(step + 1) > self.schedule(step)) & ~trained
+        return radius / jnp.where(warming, self.schedule(step), 1)
+
+
+def room(
+    jacobian: Jacobian,
+    radius: jax.Array,
+    trained: jax.Array,
+    line: Line,
+    size: jax.Array,
+    update: Any,
+    coast: Callable[[], Any] | None,
+) -> jax.Array:
+    """The radius over the move of a step of this size.
+
+    A step moves the batch that it was fitted to several times as far as other data. Trained
+    features matter on other data, so a move past their radius is measured again along `coast()`,
+    the step of the earlier batches alone.
+    """
+    least = jnp.where(trained, 0, _constants.LEAST_SPREAD).astype(size.dtype)
+
+    @jax.jit
+    def features(params: Any) -> Latent:
+        if jacobian.latent is not None:
+            return jacobian.encode(params)[0]
+        found = product_features(jacobian.evaluate_whole, params)
+        return [x for x in found if 2 * x.size > max(map(jnp.size, found))][-_LAYERS:]
+
+    if not (before := jacobian.latent or features(jacobian.params)):
+        return radius / (size * jnp.sqrt(squared_norm(update) / squared_norm(jacobian.params)))
+    floors = [least**2 * float(x.size * jacobian.psum(1)) for x in before]
+    still = jnp.maximum(_spreads(jacobian, before), jnp.array(floors))
+
+    def relative(moving: jax.Array) -> jax.Array:
+        if jacobian.latent is not None:  # A large array that stands still must hide nothing.
+            return jnp.sqrt(moving.sum() / jnp.where(moving.any(), still.sum(where=moving != 0), 1))
+        # A layer that was not finite before the step belongs to a masked task.
+        ratios = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
+        return ratios.max(where=jnp.isfinite(still), initial=0)
+
+    def along(size: jax.Array, update: Any) -> jax.Array:
+        after = features(add_scaled(jacobian.params, size, update))
+        changes = [widen(b) - widen(a) for a, b in zip(before, after, strict=True)]
+        return relative(_spreads(jacobian, changes))
+
+    def on_other_data(move: jax.Array) -> jax.Array:
+        earlier = coast()  # type: ignore[misc]
+        stretch = jnp.sqrt(squared_norm(update) / squared_norm(earlier))
+        other = along(size * stretch, earlier).astype(move.dtype)
+        return jnp.where(jnp.isfinite(stretch), jnp.minimum(move, other), move)
+
+    if jacobian.latent is None:
+        move = along(size, update)
+    else:
+        move = size * relative(_spreads(jacobian, line.velocity))
+    return radius / when(coast is not None and trained & (move > radius), on_other_data, move)
+
+
+def _spreads(jacobian: Jacobian, arrays: Latent) -> jax.Array:
+    """Each array's squared distance from its mean, since an offset carries no information."""
+
+    def spread(x: jax.Array) -> jax.Array:
+        total, count = jacobian.psum((widen(x).sum(), x.size))
+        return jacobian.psum(squared_norm(widen(x) - total / count if count > 1 else x))
+
+    return jnp.array(list(map(spread, arrays)))
