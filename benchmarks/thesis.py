@@ -4,7 +4,7 @@ FBLS (`fbls_sgd`) is compared with MGDA-UB at constant rates and with classical 
 Each number in --rates serves as a constant rate and as both searches' upper bound.
 """
 
-import dataclasses
+import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -41,8 +41,8 @@ def plot_comparison(
     return figure
 
 
-def summarize(curve: pd.DataFrame, directory: Path, clock: str) -> dict[str, float]:
-    steps, last = pd.read_csv(directory / "steps.csv"), curve.iloc[-1]
+def summarize(curve: pd.DataFrame, steps: pd.DataFrame, clock: str) -> dict[str, float]:
+    last = curve.iloc[-1]
     summary = {"test error (%)": last.error, f"{clock} an epoch": last[clock] / last.epoch}
     if "step_size" in steps:
         summary |= {"median step": steps.step_size.median(), "mean trials": steps.num_trials.mean()}
@@ -50,19 +50,13 @@ def summarize(curve: pd.DataFrame, directory: Path, clock: str) -> dict[str, flo
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = training.make_parser(
-        "thesis",
-        __doc__,
-        data_help="folder with the data set's files",
-        epochs=4,
-        choose_optimizer=False,
-        width=True,
-    )
+    parser = training.make_parser("thesis", __doc__, epochs=4, batch_size=256, width=64)
+    parser.add_argument("--data", type=Path, required=True, help="the data set's folder")
     parser.add_argument("dataset", choices=["multimnist", "cifar10"])
     parser.add_argument("--rates", nargs="+", type=training.rate, default=[0.1, 0.3, 1.0, 10.0])
     parser.add_argument("--baselines", nargs="+", choices=BASELINES, default=list(BASELINES))
     parser.add_argument("--clock", choices=CLOCKS, default="seconds")
-    args, options = training.parse(parser, argv)
+    args = training.parse(parser, argv)
     if args.dataset == "cifar10":
         experiment = cifar10.make_experiment(args.data, args.width)
     else:
@@ -71,12 +65,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     curves, rows = {}, {}
     for rate in args.rates:
         for optimizer in ("fbls_sgd", *args.baselines):
-            run = dataclasses.replace(options, optimizer=optimizer, learning_rate=rate)
-            directory = args.output / run.label
-            curve = training.train(experiment, run, directory).reset_index()
+            own = {"optimizer": optimizer, "learning_rate": rate}
+            own["output"] = args.output / training.Options(optimizer, rate).label
+            run, *_ = experiment.run(argparse.Namespace(**vars(args) | own))[1].values()
+            curve = curves[optimizer, rate] = run.table("metrics")
             curve["error"] = 100 * (1 - curve.accuracy)
-            curves[optimizer, rate] = curve
-            rows[optimizer, rate] = summarize(curve, directory, args.clock)
+            rows[optimizer, rate] = summarize(curve, run.table("steps"), args.clock)
     for baseline in args.baselines:
         figure = plot_comparison(curves, baseline, args.clock, experiment.name)
         figure.savefig(args.output / f"{args.dataset}_{baseline}.png", dpi=90)

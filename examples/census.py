@@ -4,8 +4,9 @@ The tasks are an income over $50,000 and never having married. Adam minimises th
 and is shown at whichever of its rates gives the best mean AUC on the test rows.
 """
 
-import dataclasses
+import argparse
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -57,38 +58,19 @@ def metrics_fn(predictions: metrics.Predictions) -> dict[str, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = training.make_parser(
-        "census", __doc__, data_help="census-income.data or .test, compressed or not", epochs=3
-    )
+    parser = training.make_parser("census", __doc__, epochs=3, batch_size=256)
+    parser.add_argument("--data", type=Path, required=True, help="census-income.data or .test")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument(
-        "--adam-rates",
-        nargs="+",
-        type=training.rate,
-        default=[1e-3, 3e-3, 1e-2, 3e-2],
-        help="default: %(default)s",
-    )
-    args, options = training.parse(parser, argv)
-    splits = census.load(args.data)
-    baselines = [
-        dataclasses.replace(options, optimizer="adam", learning_rate=rate)
-        for rate in args.adam_rates
-    ]
-
-    rows: dict[tuple[str, str], pd.Series] = {}
+    parser.set_defaults(adam_rates=[1e-3, 3e-3, 1e-2, 3e-2])
+    args = training.parse(parser, argv)
+    splits, tables = census.load(args.data), {}
     for name in args.models:
         experiment = training.Experiment(
             f"Census-Income, {name}", make_model(name), census.TASKS, *splits, losses_fn, metrics_fn
         )
-        results = pd.DataFrame(
-            {
-                run.label: training.train(experiment, run, args.output / name / run.label).iloc[-1]
-                for run in (options, *baselines)
-            }
-        )
-        best = results.loc["auc", [run.label for run in baselines]].fillna(0).idxmax()
-        rows |= {(name, label): results[label] for label in (options.label, best)}
-    table = pd.DataFrame(rows).T.rename_axis(["model", "optimizer"])
+        own = argparse.Namespace(**vars(args) | {"output": args.output / name / args.optimizer})
+        tables[name] = experiment.run(own)[0].T
+    table = pd.concat(tables, names=["model", "optimizer"])
     table.to_csv(args.output / "summary.csv")
     print(f"\nTest results on Census-Income\n{table.to_string(float_format='{:.4f}'.format)}")
 

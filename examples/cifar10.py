@@ -35,11 +35,10 @@ def make_experiment(data: Path, width: int) -> training.Experiment:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = training.make_parser(
-        "cifar10", __doc__, data_help="folder with CIFAR-10's .bin files", epochs=30, width=True
-    )
-    args, options = training.parse(parser, argv)
-    training.train_and_report(make_experiment(args.data, args.width), options, args.output)
+    parser = training.make_parser("cifar10", __doc__, epochs=30, batch_size=256, width=64)
+    parser.add_argument("--data", type=Path, required=True, help="a folder of .bin files")
+    args = training.parse(parser, argv)
+    make_experiment(args.data, args.width).run(args)
 
 
 if __name__ == "__main__":

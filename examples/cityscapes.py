@@ -82,15 +82,8 @@ def make_experiment(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = training.make_parser(
-        "cityscapes",
-        __doc__,
-        data_help="folder in the official layout or MTAN's",
-        data_required=False,
-        epochs=20,
-        batch_size=8,
-        width=True,
-    )
+    parser = training.make_parser("cityscapes", __doc__, epochs=20, batch_size=8, width=64)
+    parser.add_argument("--data", type=Path, help="a folder in the official layout or MTAN's")
     parser.add_argument(
         "--synthetic", type=training.count, metavar="N", help="train on N generated scenes instead"
     )
@@ -101,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar=("HEIGHT", "WIDTH"),
         help="default: 256 512; 128 256 for MTAN's copy; 64 128 for generated scenes",
     )
-    args, options = training.parse(parser, argv)
+    args = training.parse(parser, argv)
     if (args.data is None) == (args.synthetic is None):
         parser.error("give either --data or --synthetic")
     size = args.size and tuple(args.size)
@@ -113,8 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.synthetic:
             name, data, size = "Synthetic scenes", Path(scratch), size or streets.SIZE
             streets.write(data, args.synthetic)
-        experiment = make_experiment(name, data, size, args.width)
-        training.train_and_report(experiment, options, args.output)
+        make_experiment(name, data, size, args.width).run(args)
 
 
 if __name__ == "__main__":

@@ -17,12 +17,11 @@ import numpy as np
 import optax
 
 import fbls_jax as fb
+from examples import training
 from examples.data import docstrings, sentences
 from examples.data.dataset import DataError
 from examples.networks import encoder, hub
-from examples.training import compare, flags, plots, run_main
-from examples.training.adam import Adam
-from examples.training.monitor import Monitor
+from examples.training import Run, plots
 
 SIZES = {"steps": (100, 600), "batch_size": (8, 32), "length": (24, 48), "held_back": (300, 1000)}
 Tasks = dict[str, sentences.Task]
@@ -47,12 +46,10 @@ def encode(model: hub.Encoder, params: Any, frozen: Any, tokens: jax.Array) -> j
     return model.encode(frozen | params | {"layers": layers}, tokens, params.get("adapters"))
 
 
-def train(
-    args: Any, model: hub.Encoder, base: Any, tasks: Tasks, monitor: Monitor, adam: Adam | None
-) -> Any:
+def train(args: Any, model: hub.Encoder, base: Any, tasks: Tasks, run: Run) -> Any:
     params, frozen = split_weights(args, base, tasks)
     params = jax.tree.map(jnp.copy, params)  # The step reuses its input's memory.
-    rng, features = np.random.default_rng(args.seed), jax.jit(functools.partial(encode, model))
+    features = jax.jit(functools.partial(encode, model))
 
     def logits(params: Any, name: str, z: Any) -> jax.Array:
         return z @ params["heads"][name]["kernel"] + params["heads"][name]["bias"]
@@ -73,23 +70,20 @@ def train(
             errors[f"error on {name}"] = np.mean(np.argmax(logits(params, name, z), -1) != y)
         return {"mean error": np.mean(list(errors.values())), **errors}
 
-    def draw(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def draw(rng: Any, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = rng.integers(len(x), size=args.batch_size)
         return x[rows], y[rows]
 
-    if adam is None:
-        schedule = optax.cosine_decay_schedule(1.0, args.steps)
-        tx: Any = fb.fbls(len(tasks), schedule)
-        step: Any = fb.make_step(loss_fn, tx)
-    else:
-        tx = adam.optimizer(args.steps)
-        step = adam.make_step(loss_fn, tx)
+    schedule = optax.cosine_decay_schedule(1.0, args.steps)
+    tx = run.baseline(len(tasks)) or fb.fbls(len(tasks), schedule)
+    step = fb.make_step(loss_fn, tx)
 
-    opt_state = tx.init(params)
-    for _ in monitor:
-        batch = {name: draw(*task.splits["train"]) for name, task in tasks.items()}
+    params, opt_state = run.resume(params, tx.init(params))
+    for _ in run:
+        rng = run.rng
+        batch = {name: draw(rng, *task.splits["train"]) for name, task in tasks.items()}
         params, opt_state, losses = step(params, opt_state, frozen, batch)
-        monitor.record(opt_state, losses, score, params)
+        run.record(losses, score, params, opt_state)
     return params
 
 
@@ -117,28 +111,30 @@ def load(args: Any) -> tuple[hub.Encoder, Any, Tasks]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = compare.make_parser("finetune", __doc__, SIZES)
+    parser = training.make_parser("finetune", __doc__, **SIZES)
     parser.add_argument("--data", type=Path, nargs="+", default=[], help="a file for each task")
     parser.add_argument("--text", nargs="+", help="its column, or two for a pair")
     parser.add_argument("--label", help="its column. With no header, give both as places from 1")
     parser.add_argument("--model", default=hub.MINILM, help="a name on the hub, or a folder")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--freeze", type=flags.whole, metavar="N", help="freeze the embeddings and N layers")
-    add("--lora", type=flags.count, metavar="RANK", help="train only adapters and the heads")
-    args = compare.parse(parser, SIZES, argv)
+    add("--freeze", type=training.whole, metavar="N", help="freeze the embeddings and N layers")
+    add("--lora", type=training.count, metavar="RANK", help="train only adapters and the heads")
+    args = training.parse(parser, argv)
     model, base, tasks = load(args)
 
-    start = Adam(1e-2 if args.lora else 4.6e-4 if args.freeze is None else 1e-3)
+    args.eval_every = args.eval_every or args.steps  # Scoring costs as much as many steps.
+    rate = 1e-2 if args.lora else 4.6e-4 if args.freeze is None else 1e-3
     fit = functools.partial(train, args, model, base, tasks)
-    params, runs = compare.run(fit, args, start, score_often=False)
+    params, runs = training.compare(fit, args, rate)
+    training.report(runs)
 
     trained = {"params": params, "classes": {name: task.classes for name, task in tasks.items()}}
     (args.output / "trained.msgpack").write_bytes(flax.serialization.msgpack_serialize(trained))
     figure, panels = plots.make_figure(len(tasks))
     for axes, name in zip(panels, tasks, strict=True):
-        plots.curves(axes, runs, "step", f"loss/{name}", title=name, ylabel="Training loss")
+        plots.curves(axes, runs, f"loss/{name}", title=name, ylabel="Training loss")
     plots.save(figure, args.output / "finetune.png")
 
 
 if __name__ == "__main__":
-    run_main(main)
+    training.run_main(main)

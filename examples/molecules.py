@@ -14,11 +14,10 @@ import numpy as np
 import optax
 
 import fbls_jax as fb
+from examples import training
 from examples.data import qm9
 from examples.networks.molecular import AtomSum, MessagePassing, describe
-from examples.training import compare, plots, run_main
-from examples.training.adam import Adam
-from examples.training.monitor import Monitor
+from examples.training import Run, plots
 
 SIZES = {
     "steps": (14_000, 275_000),
@@ -30,12 +29,13 @@ SIZES = {
 SUM = "plain sum"
 
 
-def train(args: Any, data: qm9.Molecules, monitor: Monitor, adam: Adam | None) -> None:
+def train(args: Any, data: qm9.Molecules, run: Run) -> None:
     network: Any = MessagePassing if args.full else AtomSum
-    model, rng = network(len(qm9.TARGETS), args.width), np.random.default_rng(args.seed)
+    model = network(len(qm9.TARGETS), args.width)
     features: Any = (lambda atoms: atoms) if args.full else describe
     params = model.init(jax.random.key(args.seed), features(data.train.inputs[:1]))
-    summed = monitor.label == SUM
+    summed = run.label == SUM
+    run.tasks = [SUM] if summed else list(qm9.TARGETS)
 
     def loss_fn(params: Any, atoms: jax.Array, y: jax.Array) -> jax.Array:
         z = fb.shared(model.apply(params, features(atoms), method="encode"))
@@ -53,38 +53,36 @@ def train(args: Any, data: qm9.Molecules, monitor: Monitor, adam: Adam | None) -
         each = dict(zip(names, errors * data.spreads, strict=True))
         return {"relative error": np.exp(np.log(errors).mean()), **each}
 
-    if adam is None:
-        schedule = optax.cosine_decay_schedule(1.0, args.steps)
-        tx: Any = fb.fbls(1 if summed else len(qm9.TARGETS), schedule)
-        step: Any = fb.make_step(loss_fn, tx)
-    else:
-        tx = adam.optimizer(args.steps)
-        step = adam.make_step(loss_fn, tx)
+    tasks = 1 if summed else len(qm9.TARGETS)
+    schedule = optax.cosine_decay_schedule(1.0, args.steps)
+    tx = run.baseline(tasks) or fb.fbls(tasks, schedule)
+    step = fb.make_step(loss_fn, tx)
 
-    opt_state = tx.init(params)
-    for _ in monitor:
-        batch = data.train.take(rng.integers(len(data.train), size=args.batch_size))
+    params, opt_state = run.resume(params, tx.init(params))
+    for _ in run:
+        batch = data.train.take(run.rng.integers(len(data.train), size=args.batch_size))
         params, opt_state, losses = step(params, opt_state, *batch)
-        monitor.record(opt_state, losses, score, params)
+        run.record(losses, score, params, opt_state)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = compare.make_parser("molecules", __doc__, SIZES)
+    parser = training.make_parser("molecules", __doc__, **SIZES)
     parser.add_argument("--data", type=Path, help="an .npz file of z, pos and y (default: qm9pack)")
-    args = compare.parse(parser, SIZES, argv)
+    args = training.parse(parser, argv)
     data = qm9.load(args.data, args.molecules, args.held_back)
 
-    _, runs = compare.run(functools.partial(train, args, data), args, Adam(2.2e-3), also=[SUM])
+    _, runs = training.compare(functools.partial(train, args, data), args, 2.2e-3, also=[SUM])
+    table = training.report(runs)
 
-    ours, plain = (runs[label].iloc[-1, -len(qm9.TARGETS) :] for label in ("fbls", SUM))
+    ours, plain = table.iloc[1:-1, :2].to_numpy().T
     figure, (left, right) = plots.make_figure(2)
     left.barh(list(qm9.TARGETS), ours / plain)
     left.axvline(1, color="black", linewidth=0.8)
     left.invert_yaxis()
-    left.set(title="Held-out error of fbls, over the sum's")
-    plots.curves(right, runs, "step", "relative error", title="Mean relative error", yscale="log")
+    left.set(title=f"Test error of {args.optimizer}, over the sum's")
+    plots.curves(right, runs, "relative error", title="Mean relative error", yscale="log")
     plots.save(figure, args.output / "molecules.png")
 
 
 if __name__ == "__main__":
-    run_main(main)
+    training.run_main(main)

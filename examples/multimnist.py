@@ -37,18 +37,13 @@ def make_experiment(data: Path | None, fresh_pairs: bool = False) -> training.Ex
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = training.make_parser(
-        "multimnist",
-        __doc__,
-        data_help="folder with the four IDX files of MNIST or Fashion-MNIST, gzipped or not",
-        data_required=False,
-        epochs=6,
-    )
+    parser = training.make_parser("multimnist", __doc__, epochs=6, batch_size=256)
+    parser.add_argument("--data", type=Path, help="a folder of the IDX files of (Fashion-)MNIST")
     parser.add_argument(
         "--fresh-pairs", action="store_true", help="pair the training digits anew in each epoch"
     )
-    args, options = training.parse(parser, argv)
-    training.train_and_report(make_experiment(args.data, args.fresh_pairs), options, args.output)
+    args = training.parse(parser, argv)
+    make_experiment(args.data, args.fresh_pairs).run(args)
 
 
 if __name__ == "__main__":

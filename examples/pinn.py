@@ -14,11 +14,10 @@ import numpy as np
 import optax
 
 import fbls_jax as fb
+from examples import training
 from examples.data.pdes import EQUATIONS, VISCOSITY, d0, d1
 from examples.networks.pinn import PINN
-from examples.training import compare, flags, plots, run_main
-from examples.training.adam import Adam
-from examples.training.monitor import Monitor
+from examples.training import Run, plots
 
 SIZES = {
     "steps": (6000, 20000),
@@ -43,8 +42,8 @@ def losses_fn(field: Any, params: Any, points: jax.Array, measured: Any) -> dict
     return {name: jnp.mean(error**2) for name, error in errors.items()}
 
 
-def train(args: Any, data: dict[str, Any], monitor: Monitor, adam: Adam | None) -> Any:
-    model, rng = PINN(1, args.width, args.depth), np.random.default_rng(args.seed)
+def train(args: Any, data: dict[str, Any], run: Run) -> Any:
+    model = PINN(1, args.width, args.depth)
     variables = model.init(jax.random.key(args.seed), jnp.ones(1), jnp.ones(1))
     params = {"network": variables["params"], "log_viscosity": jnp.log(jnp.float32(0.5))}
 
@@ -58,18 +57,15 @@ def train(args: Any, data: dict[str, Any], monitor: Monitor, adam: Adam | None) 
             "viscosity": np.exp(params["log_viscosity"]),
         }
 
-    if adam is None:
-        tx: Any = fb.fbls(4, optax.cosine_decay_schedule(1.0, args.steps))
-        step: Any = fb.make_step(functools.partial(losses_fn, field), tx)
-    else:
-        tx = adam.optimizer(args.steps)
-        step = adam.make_step(functools.partial(losses_fn, field), tx)
+    schedule = optax.cosine_decay_schedule(1.0, args.steps)
+    tx = run.baseline(4) or fb.fbls(4, schedule)
+    step = fb.make_step(functools.partial(losses_fn, field), tx)
 
-    opt_state = tx.init(params)
-    for _ in monitor:
-        points = rng.random((args.batch_size, 2), np.float32)
+    params, opt_state = run.resume(params, tx.init(params))
+    for _ in run:
+        points = run.rng.random((args.batch_size, 2), np.float32)
         params, opt_state, losses = step(params, opt_state, points, data["measured"])
-        monitor.record(opt_state, losses, score, params)
+        run.record(losses, score, params, opt_state)
     return functools.partial(field, params)
 
 
@@ -86,29 +82,29 @@ def make_data(measurements: int, noise: float) -> dict[str, np.ndarray]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = compare.make_parser("pinn", __doc__, SIZES)
-    parser.add_argument("--noise", type=flags.rate, default=0, help="of the measurements")
-    args = compare.parse(parser, SIZES, argv)
+    parser = training.make_parser("pinn", __doc__, **SIZES)
+    parser.add_argument("--noise", type=training.rate, default=0, help="of the measurements")
+    args = training.parse(parser, argv)
     data = make_data(args.measurements, args.noise)
 
-    choices = {"balance_every": (0, 25, 100, 400, 1600), "b2": (0.99, 0.999)}
+    choices = {"balance_every": (100, None, 25, 400, 1600), "b2": (None, 0.999)}
     with jax.default_matmul_precision("highest"):  # Accelerators would round the products.
         fit = functools.partial(train, args, data)
-        solution, runs = compare.run(fit, args, Adam(0.01, balance_every=100), choices)
+        solution, runs = training.compare(fit, args, 0.01, choices)
         t, x, u = data["test"]
         error = np.abs(solution(t, x) - u)
-    estimate = runs["fbls"]["viscosity"].iloc[-1]
-    print(f"\nViscosity: {estimate:.6f} by fbls, and {VISCOSITY} in truth")
+    estimate = training.report(runs).loc["viscosity"].iloc[0]
+    print(f"\nViscosity: {estimate:.6f} by {args.optimizer}, and {VISCOSITY} in truth")
 
     figure, (left, middle, right) = plots.make_figure(3)
     figure.colorbar(left.pcolormesh(*(each.reshape(101, 101) for each in (t, x, error))))
     left.plot(*data["measured"][:2], "w.", markersize=2)
-    left.set(title="Error of fbls, and the measured points", xlabel="t", ylabel="x")
-    plots.curves(middle, runs, "step", "relative error", title="Relative L2 error", yscale="log")
+    left.set(title="The error, and the measured points", xlabel="t", ylabel="x")
+    plots.curves(middle, runs, "relative error", title="Relative L2 error", yscale="log")
     right.axhline(VISCOSITY, color="black", linewidth=0.8, label="truth")
-    plots.curves(right, runs, "step", "viscosity", title="Viscosity")
+    plots.curves(right, runs, "viscosity", title="Viscosity")
     plots.save(figure, args.output / "pinn.png")
 
 
 if __name__ == "__main__":
-    run_main(main)
+    training.run_main(main)

@@ -14,11 +14,10 @@ import numpy as np
 import optax
 
 import fbls_jax as fb
+from examples import training
 from examples.data import mdps
 from examples.networks.towers import q_network
-from examples.training import compare, plots, run_main
-from examples.training.adam import Adam
-from examples.training.monitor import Monitor
+from examples.training import Run, plots
 
 SIZES = {
     "steps": (5000, 50000),
@@ -30,8 +29,8 @@ SIZES = {
 EXPLORE, RESTART, TARGET_EVERY = 0.3, 0.1, 100
 
 
-def train(args: Any, world: mdps.World, monitor: Monitor, adam: Adam | None) -> None:
-    model, rng = q_network(args.width, mdps.ACTIONS), np.random.default_rng(args.seed)
+def train(args: Any, world: mdps.World, run: Run) -> None:
+    model = q_network(args.width, mdps.ACTIONS)
     everything = world.observe(*np.indices((args.tasks, args.states))).astype(np.float32)
     params = model.init(jax.random.key(args.seed), everything[0])
 
@@ -56,49 +55,50 @@ def train(args: Any, world: mdps.World, monitor: Monitor, adam: Adam | None) -> 
         regret = (best - earned) / np.maximum(best, 1e-9)
         return {"regret": regret.mean(), "worst task's": regret.max(), "return": earned.mean()}
 
-    if adam is None:
-        tx: Any = fb.fbls(args.tasks, optax.cosine_decay_schedule(1.0, args.steps))
-        step: Any = fb.make_step(loss_fn, tx)
-    else:
-        tx = adam.optimizer(args.steps)
-        step = adam.make_step(loss_fn, tx)
+    schedule = optax.cosine_decay_schedule(1.0, args.steps)
+    tx = run.baseline(args.tasks) or fb.fbls(args.tasks, schedule)
+    step = fb.make_step(loss_fn, tx)
 
-    opt_state = tx.init(params)
-    replay = np.zeros((args.steps, args.tasks), "i4, i4, f4, i4")
-    players, state = np.arange(args.tasks), np.zeros(args.tasks, int)
-    for i in monitor:
+    players, moves = np.arange(args.tasks, dtype="i4"), (args.steps, args.tasks)
+    play = [np.zeros(moves, dtype) for dtype in ("i4", "i4", "f4", "i4")], 0 * players, params
+    params, opt_state, play = run.resume(params, tx.init(params), play)
+    replay, state, older = jax.tree.map(np.array, play)
+    for i in run:
+        rng = run.rng
         # Play one move in every task, and now and then start again from a random state.
         greedy = np.asarray(values(params, everything[players, state])).argmax(-1)
         explore, restart = rng.random((2, args.tasks)) < [[EXPLORE], [RESTART]]
         action = np.where(explore, rng.integers(mdps.ACTIONS, size=args.tasks), greedy)
         reward, following = world.step(rng, players, state, action)
-        replay[i] = np.rec.fromarrays([state, action, reward, following])
+        for column, value in zip(replay, (state, action, reward, following), strict=True):
+            column[i] = value
         state = np.where(restart, rng.integers(args.states, size=args.tasks), following)
 
         # Learn from past moves of any task, with targets from an older copy of the network.
         if i % TARGET_EVERY == 0:
             older = jax.tree.map(jnp.copy, params)
         when, task = rng.integers([[i + 1], [args.tasks]], size=(2, args.batch_size))
-        seen, action, reward, following = (replay[name][when, task] for name in replay.dtype.names)
+        seen, action, reward, following = (column[when, task] for column in replay)
         later = np.asarray(values(older, everything[task, following])).max(-1)
         batch = everything[task, seen], task, action, reward + mdps.DISCOUNT * later
         params, opt_state, losses = step(params, opt_state, *batch)
-        monitor.record(opt_state, losses, score, params)
+        run.record(losses, score, params, opt_state, (replay, state, older))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = compare.parse(compare.make_parser("reinforcement", __doc__, SIZES), SIZES, argv)
+    args = training.parse(training.make_parser("reinforcement", __doc__, **SIZES), argv)
     world = mdps.random_world(args.tasks, args.states)
 
     fit = functools.partial(train, args, world)
-    _, runs = compare.run(fit, args, Adam(4.6e-3), {"b2": (0.99, 0.999)})
+    _, runs = training.compare(fit, args, 4.6e-3, {"b2": (None, 0.999)})
+    training.report(runs)
     print(f"\nThe best possible return is {world.returns().mean():.4g}")
 
     figure, (left, right) = plots.make_figure(2)
-    plots.curves(left, runs, "step", "regret", title="Mean regret", yscale="log")
-    plots.curves(right, runs, "step", "worst task's", title="The worst task's", yscale="log")
+    plots.curves(left, runs, "regret", title="Mean regret", yscale="log")
+    plots.curves(right, runs, "worst task's", title="The worst task's", yscale="log")
     plots.save(figure, args.output / "reinforcement.png")
 
 
 if __name__ == "__main__":
-    run_main(main)
+    training.run_main(main)

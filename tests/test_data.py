@@ -149,7 +149,7 @@ def census_lines():
         ("windows.csv", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
         ("spaced.csv", lambda text: ("\n" + text.replace("\n", "\n\n")).encode()),
         ("semicolons.csv", lambda text: text.replace(",", ";").encode()),
-        ("titled.tsv", lambda text: ("Census, 1995\n\n" + text.replace(", ", "\t")).encode()),
+        ("tabs.tsv", lambda text: text.replace(", ", "\t").encode()),
         ("header.csv", lambda text: f"{','.join(census.COLUMNS).upper()}\n{text}".encode()),
         ("duplicated.csv", lambda text: (text + text).encode()),
     ],
@@ -168,15 +168,16 @@ def test_census_has_the_right_labels_and_no_leaks(tmp_path, name, save):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:-30], "line 20 does not have 42 values"),
+        (lambda text: text[:-30], "line 20 has '' for"),
         (lambda text: text[:-3], "line 20 has '5000' for income"),
         (lambda text: text.replace("\n3,", "\n\nthree,"), "line 5 has 'three' for age"),
         (lambda text: text.replace("Never", "never"), "line 1 has 'never married'"),
-        (lambda text: text.replace(",", "|"), "line 1 does not have 42 values separated by commas"),
-        (lambda text: "AAGE," * 42 + "\n" + text, "line 1 is a header with other names"),
-        (lambda text: "0, " + text.replace("\n", "\n0, "), "line 1 does not have 42"),
-        (lambda text: "0, 0, " + text.replace("\n", "\n0, 0, "), "line 1 does not have 42"),
-        (lambda text: "", "no rows"),
+        (lambda text: text.replace(",", "|"), "1 columns between commas"),
+        (lambda text: "AAGE," * 41 + "X\n" + text, "A header must name age"),
+        (lambda text: "0, " + text.replace("\n", "\n0, "), "43 columns.*row numbers"),
+        (lambda text: "0, 0, " + text.replace("\n", "\n0, 0, "), "44 columns"),
+        (lambda text: "Census, 1995\n\n" + text, "Remove any title"),
+        (lambda text: "", "No columns"),
     ],
 )
 def test_bad_census_file(tmp_path, damage, cause):
@@ -204,8 +205,9 @@ def test_sarcos_is_split_by_blocks_and_scaled_by_the_training_rows(tmp_path, hea
     [
         lambda frame: frame.to_csv(index=False),
         lambda frame: frame.to_csv(),
-        lambda frame: frame.to_csv(header=False, sep=";"),
-        lambda frame: "SARCOS arm\n" + frame.to_csv(index_label="row", sep="\t"),
+        lambda frame: frame.to_json(orient="records", lines=True),
+        lambda frame: frame.to_csv(header=False, index=False, sep=";"),
+        lambda frame: frame.to_csv(index_label="row", sep="\t"),
         lambda frame: (
             frame.rename(columns=lambda i: sarcos.COLUMNS[i].upper()).iloc[:, ::-1].to_csv()
         ),
@@ -213,8 +215,9 @@ def test_sarcos_is_split_by_blocks_and_scaled_by_the_training_rows(tmp_path, hea
 )
 def test_sarcos_as_pandas_saves_it(tmp_path, save):
     matrix = np.random.default_rng(0).normal(size=(20, 28))
-    (tmp_path / "sarcos.csv").write_text(save(pd.DataFrame(matrix)))
-    train, _ = sarcos.load(tmp_path / "sarcos.csv")
+    text = save(pd.DataFrame(matrix))
+    (path := tmp_path / f"sarcos.{'jsonl' if text[0] == '{' else 'csv'}").write_text(text)
+    train, _ = sarcos.load(path)
     kept = np.delete(matrix, [2, 7, 12, 17], axis=0)
     expected = (kept - kept.mean(0)) / kept.std(0)
     np.testing.assert_allclose(np.c_[train.inputs, train.targets], expected, atol=1e-5)

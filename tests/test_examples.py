@@ -43,7 +43,7 @@ def test_the_demo_learns_both_digits(run, capsys):
     printed = capsys.readouterr().out
     for task in ("top_left", "bottom_right"):
         assert last[f"accuracy/{task}"] > 0.5
-        assert f"{last[f'accuracy/{task}']:.4f}" in printed
+        assert f"{last[f'accuracy/{task}']:.5g}" in printed
 
 
 def test_thesis_comparison(run, in_tmp_path):

@@ -1,5 +1,6 @@
 """The shared training loop and flags, on a tiny model with BatchNorm."""
 
+import argparse
 import dataclasses
 import shutil
 
@@ -11,7 +12,7 @@ import pytest
 from examples import multimnist, training
 from examples.data.dataset import Arrays
 from examples.training import runs
-from examples.training.loop import batch_indices
+from examples.training.supervised import batch_indices
 from fbls_jax.models import HardSharing
 
 X = np.random.default_rng(0).normal(2, 1, (22, 3)).astype(np.float32)
@@ -39,6 +40,11 @@ MODEL = HardSharing(Bottom(), towers=[nn.Dense(1), nn.Dense(1)])
 EXPERIMENT = training.Experiment("Toy", MODEL, ("a", "b"), DATA, DATA, losses_fn, metrics_fn)
 
 
+def train(experiment, options, directory):
+    args = argparse.Namespace(**options._asdict(), output=directory, compare=False, adam_rates=None)
+    return experiment.run(args)[1][options.label].table("metrics")
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     """A run, beside which `interrupted` is its folder as it stood during its last test."""
@@ -50,7 +56,7 @@ def finished(tmp_path_factory):
         return metrics_fn(predictions)
 
     experiment = dataclasses.replace(EXPERIMENT, metrics_fn=copy_then_score)
-    return directory, training.train(experiment, OPTIONS, directory)
+    return directory, train(experiment, OPTIONS, directory)
 
 
 def test_each_epoch_is_a_new_shuffle_without_repeats():
@@ -74,14 +80,15 @@ def test_batch_statistics_advance_once_a_step(finished):
     expected = np.zeros(3)
     for step in range(12):
         expected = 0.9 * expected + 0.1 * X[batch_indices(22, OPTIONS, step)].mean(axis=0)
-    stats = runs.restore_state(finished[0])["stats"]["batch_stats"]
+    with runs._checkpoints(finished[0]) as checkpoints:
+        stats = checkpoints.restore(12)["state"]["stats"]["batch_stats"]
     np.testing.assert_allclose(stats["bottom"]["BatchNorm_0"]["mean"], expected, rtol=1e-5)
 
 
 def test_an_interrupted_run_resumes_exactly(finished):
     directory = finished[0].with_name("interrupted")
     assert len(runs.restore_history(directory)["steps"]) == 10
-    metrics = training.train(EXPERIMENT, OPTIONS, directory)
+    metrics = train(EXPERIMENT, OPTIONS, directory)
     assert metrics.error.tolist() == finished[1].error.tolist()
     assert (directory / "steps.csv").read_text() == (finished[0] / "steps.csv").read_text()
 
@@ -89,7 +96,7 @@ def test_an_interrupted_run_resumes_exactly(finished):
 def test_a_finished_run_is_not_trained_again(finished):
     directory, metrics = finished
     untrainable = dataclasses.replace(EXPERIMENT, losses_fn=None)
-    pd.testing.assert_frame_equal(training.train(untrainable, OPTIONS, directory), metrics)
+    pd.testing.assert_frame_equal(train(untrainable, OPTIONS, directory), metrics)
 
 
 @pytest.mark.parametrize(
@@ -105,9 +112,9 @@ def test_other_settings_leave_a_run_alone(finished, experiment, options, message
     directory, _ = finished
     before = {path: path.read_bytes() for path in directory.glob("*.*")}
     with pytest.raises(runs.RunError, match=message):
-        training.train(
+        train(
             dataclasses.replace(EXPERIMENT, **experiment),
-            dataclasses.replace(OPTIONS, **options),
+            OPTIONS._replace(**options),
             directory,
         )
     assert {path: path.read_bytes() for path in directory.glob("*.*")} == before
@@ -116,15 +123,13 @@ def test_other_settings_leave_a_run_alone(finished, experiment, options, message
 def test_a_run_that_keeps_skipping_stops_with_the_cause(tmp_path):
     broken = dataclasses.replace(EXPERIMENT, train=Arrays(X, np.nan * DATA.targets))
     with pytest.raises(runs.RunError, match="not moved for 50 steps: a loss or a gradient is NaN"):
-        training.train(
-            broken, training.Options("mgda_ub", steps=99, batch_size=5, eval_every=99), tmp_path
-        )
+        train(broken, training.Options("mgda_ub", steps=99, batch_size=5, eval_every=99), tmp_path)
 
 
 def test_a_folder_with_other_files_is_refused(tmp_path):
     (tmp_path / "metrics.csv").write_text("mine")
     with pytest.raises(runs.RunError, match="neither a run nor an empty folder"):
-        training.train(EXPERIMENT, OPTIONS, tmp_path)
+        train(EXPERIMENT, OPTIONS, tmp_path)
     assert (tmp_path / "metrics.csv").read_text() == "mine"
 
 
@@ -135,7 +140,7 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
         ("--optimizer adam --learning-rate 0", "must be a positive number, got '0'"),
         ("--steps 0", "must be a positive integer, got '0'"),
         ("--steps 1 --epochs 1", "not allowed with"),
-        ("--seed -1", "--seed must not be negative"),
+        ("--seed -1", "must be 0 or a positive integer"),
     ],
 )
 def test_bad_flags(flags, message, capsys):

@@ -1,10 +1,10 @@
 """The molecular data, networks and scores, and the example that uses them."""
 
 import gzip
-import json
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.io import savemat
 from scipy.spatial.transform import Rotation
@@ -30,10 +30,8 @@ def test_the_example_learns_under_both_balances(tmp_path):
     np.savez(tmp_path / "qm9.npz", **made_up())
     flags = "--steps 300 --width 16 --batch-size 16 --molecules 160 --held-back 20"
     molecules.main([*flags.split(), f"--data={tmp_path}/qm9.npz", f"--output={tmp_path}/out"])
-    for name in "fbls", "plain_sum":  # The mean alone would give about 0.8.
-        assert (
-            json.loads((tmp_path / f"out/{name}.json").read_text())["test"]["relative error"] < 0.3
-        )
+    for name in ".", "plain_sum":  # The mean alone would give about 0.8.
+        assert pd.read_csv(tmp_path / "out" / name / "test.csv")["relative error"][0] < 0.3
     assert (tmp_path / "out/molecules.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,4 +1,4 @@
-"""The examples that have their own loops, at a tiny size, and what they share."""
+"""The examples that have their own loss functions, at a tiny size, and what they share."""
 
 import argparse
 import functools
@@ -16,14 +16,14 @@ import pandas as pd
 import pytest
 
 import fbls_jax as fb
-from examples import finetune, pinn, reinforcement
+from examples import finetune, pinn, reinforcement, training
 from examples.data import mdps, sentences, text
 from examples.data.dataset import DataError
 from examples.networks import encoder, hub
-from examples.training import compare
-from examples.training.adam import Adam, tune
-from examples.training.monitor import Monitor
+from examples.training import Options, Run
+from examples.training.options import on_the_sum
 from examples.training.runs import RunError
+from examples.training.tuning import tune
 from tests.test_benchmarks import _save_bert
 
 WORDS = ["good", "bad", "cat", "dog", "a", "b", "c", "d"]
@@ -32,9 +32,24 @@ WORDS = ["good", "bad", "cat", "dog", "a", "b", "c", "d"]
 def run(example, folder, flags, *more):
     """Returns what each optimiser recorded, with `fbls` last."""
     example.main([*flags.split(), *map(str, more), "--output", str(folder)])
-    (plot,) = folder.glob("*.png")
-    assert plot.read_bytes().startswith(b"\x89PNG")
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("[Af]*.json"))]
+    assert [plot.read_bytes()[:4] for plot in folder.glob("*.png")] == [b"\x89PNG"] * 2
+    tests = [*folder.glob("*/test.csv"), folder / "test.csv"]
+    return [{"test": pd.read_csv(path).iloc[0].to_dict()} for path in tests]
+
+
+def assert_resumes_exactly(example, folder, flags, monkeypatch):
+    """Repeats the run in `folder`, with an interruption after its first checkpoint."""
+    save, again = training.runs.save, folder.with_name(f"{folder.name} again")
+
+    def save_and_stop(*args):
+        save(*args)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training.runs, "save", save_and_stop)
+        run(example, again, flags)
+    run(example, again, flags)
+    assert (again / "steps.csv").read_text() == (folder / "steps.csv").read_text()
 
 
 @pytest.fixture
@@ -43,30 +58,43 @@ def adam_direction(monkeypatch):
     monkeypatch.setattr(fb, "fbls", functools.partial(fb.fbls, optimizer=optax.scale_by_adam()))
 
 
-def test_multi_token_learns_a_periodic_text_with_both_optimisers(tmp_path, adam_direction):
+def test_multi_token_learns_a_periodic_text_with_both_optimisers(
+    tmp_path, adam_direction, monkeypatch
+):
     pytest.importorskip("flax.nnx", exc_type=Exception)
     from examples import multi_token
 
     (tmp_path / "text.txt").write_text("abcdefg" * 100)
-    flags = "--steps 200 --width 16 --depth 1 --context 4 --tokens 2 --adam-rate 0.02 --data"
-    adam, fbls = run(multi_token, tmp_path / "out", flags, tmp_path / "text.txt")
+    flags = "--steps 200 --width 16 --depth 1 --context 4 --tokens 2 --eval-every 100"
+    flags += f" --data {tmp_path / 'text.txt'}"
+    adam, fbls = run(multi_token, tmp_path / "out", flags, "--adam-rate", 0.02)
+    flags += " --optimizer adam --learning-rate 0.02"
+    assert_resumes_exactly(multi_token, tmp_path / "out/adam-0.02", flags, monkeypatch)
     for record in adam, fbls:  # Knowing only how common each byte is gives log 7.
         assert max(record["test"].values()) < math.log(7) / 2
 
 
 def test_pinn_finds_the_viscosity(tmp_path, capsys):
-    (fbls,) = run(pinn, tmp_path, "--steps 600 --width 16 --depth 2 --batch-size 64")
+    (fbls,) = run(
+        pinn, tmp_path, "--steps 600 --width 16 --depth 2 --batch-size 64 --eval-every 600"
+    )
     assert fbls["test"]["relative error"] < 0.1
     assert fbls["test"]["viscosity"] == pytest.approx(0.05, rel=0.3)
     assert "0.05 in truth" in capsys.readouterr().out
 
 
 def test_reinforcement_learns_to_play(tmp_path):
-    flags = "--steps 400 --tasks 2 --states 6 --width 16 --batch-size 32"
+    flags = "--steps 400 --tasks 2 --states 6 --width 16 --batch-size 32 --eval-every 400"
     (fbls,) = run(reinforcement, tmp_path, flags)
     world = mdps.random_world(2, 6)
     constant = max(world.returns(np.full((2, 6), action)).mean() for action in range(4))
     assert fbls["test"]["return"] > constant and fbls["test"]["regret"] < 0.1
+
+
+def test_reinforcement_resumes_with_its_replay_buffer(tmp_path, monkeypatch):
+    flags = "--steps 30 --eval-every 15 --tasks 2 --states 6 --width 4 --optimizer adam"
+    run(reinforcement, tmp_path / "out", flags)
+    assert_resumes_exactly(reinforcement, tmp_path / "out", flags, monkeypatch)
 
 
 def test_returns_are_those_of_play():
@@ -265,45 +293,47 @@ def test_text_files(tmp_path):
 def test_tuning_widens_the_grid_and_returns_to_the_rate():
     def loss(adam):
         best = 0.1 if adam.b2 == 0.99 else 0.46
-        return abs(math.log(adam.rate / best)) + (2 if adam.b2 == 0.99 else 0)
+        return abs(math.log(adam.learning_rate / best)) + (2 if adam.b2 == 0.99 else 0)
 
     choices = {"b2": (0.99, 0.999)}
-    assert tune(loss, Adam(1e-3), choices, rate=True) == Adam(0.46, 0.999)
-    assert tune(loss, Adam(0.3), choices, rate=False) == Adam(0.3, 0.999)
+    assert tune(loss, Options("adam", 1e-3), choices) == Options("adam", 0.46, 0.999)
+    assert tune(loss, Options("adam", 1e-3), choices, [0.3]) == Options("adam", 0.3, 0.999)
 
 
-def test_balancing_gives_each_loss_the_same_pull():
-    step = Adam(1, balance_every=1).make_step(lambda x: x * jnp.array([1, 99]), optax.sgd(1))
+@pytest.mark.parametrize(("period", "expected"), [(None, [0.6, 0.8]), (1, [0.5**0.5] * 2)])
+def test_a_rival_gets_the_clipped_sum_or_the_same_pull_from_each_loss(period, expected):
+    tx = on_the_sum(optax.sgd(-1), 2, period)
+    step, state = fb.make_step(lambda x: x * jnp.array([3, 4]), tx), tx.init(None)
     for _ in range(150):
-        x, *_ = step(jnp.zeros(2), optax.sgd(1).init(None))
-    np.testing.assert_allclose(x, [-50, -50], rtol=1e-2)
+        x, state, _ = step(jnp.zeros(2), state)
+    np.testing.assert_allclose(x, expected, rtol=1e-3)
 
 
 def test_adam_is_chosen_on_validation_data_and_its_runs_are_reused(tmp_path):
     trained = []
 
-    def train(monitor, adam):
-        trained.append(adam)
-        rate = adam.rate if adam else 1
+    def train(run):
+        rate = run.options.learning_rate or 1
         scores = {"validation": abs(rate - 0.01) if rate < 0.02 else math.nan, "test": rate}
-        for _ in monitor:
-            monitor.record(None, np.ones(1), lambda split: {"error": scores[split]})
+        for _ in run:
+            trained.append(rate)
+            run.record(np.ones(1), lambda _, split: {"error": scores[split]}, np.ones(1), ())
 
     def start(*flags):
-        sizes, flags = {"steps": (2, 3)}, ["--compare", "--output", str(tmp_path), *flags]
-        args = compare.parse(compare.make_parser("", "", sizes), sizes, flags)
-        return list(compare.run(train, args, Adam(0.01))[1])
+        flags = ["--compare", "--output", str(tmp_path), *flags]
+        args = training.parse(training.make_parser("", "", steps=(1, 3)), flags)
+        return list(training.compare(train, args, 0.01)[1])
 
-    assert start() == start() == ["fbls", "Adam at 0.01"]
-    assert trained == [None, Adam(0.01), Adam(0.0046), Adam(0.022), None]
-    with pytest.raises(RunError, match="steps was 2 and is now 3"):
+    assert start() == start() == ["fbls", "adam-0.01"]
+    assert trained == [1, 0.01, 0.0046, 0.022]
+    with pytest.raises(RunError, match="steps was 1 and is now 3"):
         start("--full")
 
 
-def test_a_run_that_keeps_skipping_stops_with_the_cause():
-    tx, x, monitor = fb.fbls_sgd(1, 1.0), jnp.ones(1), Monitor("fbls", 99)
-    step, opt_state = fb.make_step(lambda x: x * jnp.nan, tx), tx.init(x)
-    with pytest.raises(RunError, match="not moved for 50 steps: a loss or a gradient is NaN"):
-        for _ in monitor:
-            x, opt_state, losses = step(x, opt_state)
-            monitor.record(opt_state, losses, lambda split: {})
+def test_the_clock_leaves_out_the_steps_that_compile(monkeypatch):
+    ticks, run = iter(range(99)), Run(Options(steps=4, eval_every=4))
+    monkeypatch.setattr("examples.training.loop.time.perf_counter", lambda: next(ticks))
+    double = jax.jit(lambda x: 2 * x)
+    for _ in run:
+        run.record(double(np.ones(1)), lambda *_: {}, None, None)
+    assert run.table("metrics")[["seconds", "compile_seconds"]].to_numpy().tolist() == [[3, 1]]

@@ -125,9 +125,7 @@ def test_each_matrix_has_the_batch_that_uses_it():
     shapes = {"table": (99, 8), "places": (7, 8), "stack": (3, 8, 8), "pooled": (4, 8)}
     params = {name: jnp.ones(shape) for name, shape in {**shapes, "unused": (64, 64)}.items()}
     counts = dict(zip(sorted(params), uses(forward, params), strict=True))
-    assert counts == pytest.approx(
-        {"table": 35, "places": 0, "stack": 35, "pooled": 5, "unused": 0}
-    )
+    assert counts == pytest.approx({"table": 0, "places": 0, "stack": 35, "pooled": 5, "unused": 0})
 
 
 @pytest.mark.parametrize(

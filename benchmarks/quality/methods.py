@@ -11,6 +11,7 @@ import fbls_jax as fb
 from benchmarks.muon import muon
 from benchmarks.quality.problems.base import Problem
 from benchmarks.quality.soap import scale_by_soap
+from examples.training.options import warmup_cosine
 
 
 class Setting(NamedTuple):
@@ -32,10 +33,7 @@ class Setting(NamedTuple):
 
     def schedule(self) -> optax.Schedule:
         """A warm-up to `rate` over 5% of the run, then cosine decay where it is allowed."""
-        shape = optax.warmup_cosine_decay_schedule(
-            0, 1, max(self.steps // 20, 1), self.steps, end_value=0.0 if self.decay else 1.0
-        )
-        return lambda step: self.rate * shape(step)
+        return warmup_cosine(self.rate, self.steps, self.decay)
 
 
 class Knob(NamedTuple):
@@ -50,7 +48,7 @@ class Method(NamedTuple):
 
     Attributes:
       build: makes the transformation.
-      summed: it is given the gradient of the summed loss, which on a PDE is balanced first.
+      summed: it is given the clipped gradient of the summed loss, balanced first on a PDE.
       start: gives the rate where its tuning starts. An untuned method has none.
       has_b2: its β₂ is tuned too.
       periods: the steps between balancings that it is tuned over. Balancing often can drive a
@@ -91,7 +89,7 @@ def _soap(s: Setting) -> optax.GradientTransformation:
 
 def _rival(build: Callable[[Setting], Any], which_rate: int, has_b2: bool = True) -> Method:
     return Method(
-        lambda s: optax.chain(optax.clip_by_global_norm(1.0), build(s)),
+        build,
         summed=True,
         start=lambda problem: problem.rates[which_rate],
         has_b2=has_b2,
@@ -118,11 +116,17 @@ def _prodigy(s: Setting) -> optax.GradientTransformation:
     return optax.contrib.prodigy(s._replace(rate=1.0).schedule(), safeguard_warmup=True)
 
 
+def _schedule_free_average(state: Any, params: Any) -> Any:
+    own = state.inner_state
+    own = own if isinstance(own, optax.contrib.ScheduleFreeState) else own[0]
+    return optax.contrib.schedule_free_eval_params(own, params)
+
+
 # Prodigy needs no rate. ScheduleFree needs no schedule, and its rate is tuned as Adam's is.
 RATE_FREE = {
     "prodigy": _rival(_prodigy, 0, has_b2=False)._replace(start=None),
     "schedule_free": _rival(_schedule_free, 0, has_b2=False)._replace(
-        averaged=lambda state, params: optax.contrib.schedule_free_eval_params(state[1], params)
+        averaged=_schedule_free_average
     ),
 }
 

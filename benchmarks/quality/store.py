@@ -14,10 +14,9 @@ import numpy as np
 from benchmarks.quality.methods import Method, load_methods
 from benchmarks.quality.problems import LARGE, SMALL
 from benchmarks.quality.problems.base import Problem, Setup, Sources
-from benchmarks.quality.steps import Run
-from benchmarks.quality.train import Trainer
+from benchmarks.quality.train import Run, Trainer
 from benchmarks.workers import device_lock, log
-from examples.training.adam import best_rate, index_of, rate_at
+from examples.training.tuning import best_rate, index_of, rate_at
 
 
 class Entry(NamedTuple):

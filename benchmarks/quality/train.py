@@ -2,24 +2,34 @@
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.quality import steps as step_fns
+import fbls_jax as fb
 from benchmarks.quality.methods import Method, Setting
 from benchmarks.quality.problems.base import Problem, Setup
-from benchmarks.quality.steps import Run
+from examples import training
+from examples.training.options import on_the_sum
 
-_CURVE_POINTS = 20
-_CURVE_STEPS = 8  # That each point of the curve averages.
 _WARM_UP = 18  # Steps by which a searching optimiser has used each of its programs.
 _DRAWN = 64  # Batches that a timed step goes through.
+
+
+class Run(NamedTuple):
+    """What varies between the runs of one program. Results are reported in the original units."""
+
+    seed: int = 0
+    rate: float = 1.0
+    b2: float = 0.99
+    loss_scale: float = 1.0  # Of one task, which the seed picks.
+    latent_scale: float = 1.0
+    period: int = 0  # Steps between a PDE's balancings.
+    knob: float = 0.0  # The method's own option, if it has one to tune.
 
 
 def _on_device(run: Run) -> Run:
@@ -30,26 +40,27 @@ class Trainer:
     """One set of programs, which trains with any seed, rate and units."""
 
     def __init__(self, problem: Problem, setup: Setup, method: Method, steps: int) -> None:
-        self.setup, self.steps, self.balanced = setup, steps, method.balances(problem)
+        self.setup, self.steps, self.averaged = setup, steps, method.averaged
         self.data, self.splits = jax.device_put(
             (setup.data, {"validation": setup.validation, "test": setup.test})
         )
         shapes, _ = jax.eval_shape(setup.init, self.data, jax.random.key(0))
         decay, tasks = problem.decay and method.decay, 1 if method.mix else setup.num_tasks
 
-        def build(run: Run) -> optax.GradientTransformation:
-            def at(rate: Any, b2: Any, knob: Any) -> optax.GradientTransformation:
-                fixed = problem, shapes, tasks, () if method.mix else setup.penalties, steps, decay
-                return method.build(Setting(*fixed, rate, b2, knob))
+        def at(rate: Any, b2: Any, knob: Any, period: Any) -> optax.GradientTransformation:
+            fixed = problem, shapes, tasks, () if method.mix else setup.penalties, steps, decay
+            tx = method.build(Setting(*fixed, rate, b2, knob))
+            period = period if method.balances(problem) else None
+            return on_the_sum(tx, tasks, period) if method.summed else tx
 
-            in_state = method.start and not method.summed
-            return (optax.inject_hyperparams(at) if in_state else at)(run.rate, run.b2, run.knob)
+        def build(run: Run) -> optax.GradientTransformation:
+            """Whatever is tuned is part of the state."""
+            make = optax.inject_hyperparams(at) if method.start or method.summed else at
+            return make(run.rate, run.b2, run.knob, run.period)
 
         def init(data: Any, run: Run) -> Any:
             init_key, key = jax.random.split(jax.random.key(run.seed))
             params, variables = setup.init(data, init_key)
-            if self.balanced:
-                variables = {**variables, "weights": jnp.ones(setup.num_tasks)}
             # Donated arrays may not share a buffer, with each other or with the data.
             trained = jax.tree.map(jnp.copy, (params, build(run).init(params)))
             return *trained, variables, (jax.random.key_data(key), jnp.int32(0))
@@ -59,25 +70,30 @@ class Trainer:
             batch = setup.draw(data, params, key, stream[1] / steps)
             return batch, (stream[0], stream[1] + setup.epochs)
 
+        def encode(params: Any, variables: Any, batch: Any, run: Run, train: bool) -> Any:
+            z, changed = setup.encode(params, variables, batch, train)
+            return jax.tree.map(lambda x: (x * run.latent_scale).astype(x.dtype), z), changed
+
+        def loss_fn(params: Any, variables: Any, batch: Any, run: Run) -> Any:
+            z, changed = encode(params, variables, batch, run, True)
+            scaled = jnp.arange(setup.num_tasks) == run.seed % setup.num_tasks
+            losses = setup.losses(params, fb.shared(z), batch) * jnp.where(
+                scaled, run.loss_scale, 1
+            )
+            if method.mix:
+                losses = jnp.sum(method.mix(len(losses), run.knob) * losses, keepdims=True)
+            return losses, changed
+
         def scores(params: Any, variables: Any, batch: Any, run: Run) -> jax.Array:
-            z, _ = step_fns.encode(setup, params, variables, batch, run, train=False)
-            return setup.scores(params, z, batch)
+            return setup.scores(params, encode(params, variables, batch, run, False)[0], batch)
 
         self.init, self.draw, self.scores = jax.jit(init), jax.jit(draw), jax.jit(scores)
-        if method.summed:
-            self.step = step_fns.summed_step(setup, build)
-        else:
-            self.step = step_fns.multi_task_step(setup, build, method.mix)
-        self.averaged = method.averaged
+        self.step = fb.make_step(loss_fn, build(Run()), has_aux=True)
         self._warm_up = min(steps, 2 if method.summed else _WARM_UP)
 
     def compile(self) -> None:
-        """Runs a few steps, so that no later run's time includes a compilation."""
-        self._train(Run(rate=1e-4, period=1, knob=0.5), self._warm_up, batches=1)
-
-    def __call__(self, run: Run) -> dict[str, Any]:
-        """Returns the scores, each task's training loss along the way, the time and the memory."""
-        return self._train(run, self.steps)
+        """Runs a few steps, so that a later run need not hold the device while it compiles."""
+        self(Run(rate=1e-4, period=1, knob=0.5), self._warm_up)
 
     def stepper(self, run: Run) -> Callable[[], jax.Array]:
         """A function that takes the run's next step, on batches drawn beforehand."""
@@ -102,37 +118,27 @@ class Trainer:
         precision = self.setup.precision
         return jax.default_matmul_precision(precision) if precision else contextlib.nullcontext()
 
-    def _train(self, run: Run, steps: int, batches: int | None = None) -> dict[str, Any]:
+    def __call__(self, run: Run, steps: int | None = None) -> dict[str, Any]:
+        """Returns the scores, the time and the memory. Fewer `steps` are scored on one batch."""
+        loop = training.Run(training.Options(steps=steps or self.steps, eval_every=self.steps))
+        run, record = _on_device(run), {}
+
+        def score(params: Any, split: str) -> dict[str, float]:
+            params, batches = self.averaged(opt_state, params), self.splits[split][: steps and 1]
+            each = [self.scores(params, variables, batch, run) for batch in batches]
+            record[split] = np.mean(each, 0).tolist()
+            return {}
+
         with self._precision():
-            period, run = run.period, _on_device(run)
             params, opt_state, variables, stream = jax.block_until_ready(self.init(self.data, run))
-            stride, kept = max(steps // _CURVE_POINTS, 1), []
-            start = time.perf_counter()
-            for index in range(steps):
-                if index % self.setup.epochs == 0:
+            for i in loop:
+                if i % self.setup.epochs == 0:
                     batch, stream = self.draw(self.data, params, stream)
-                if self.balanced and index % period == 0:
-                    variables["weights"] = step_fns.balance(
-                        self.setup, params, variables, batch, run
-                    )
-                params, opt_state, losses, changed = self.step(
-                    params, opt_state, variables, batch, run
-                )
-                variables = {**variables, **changed}
-                if (steps - 1 - index) % stride < _CURVE_STEPS:
-                    kept.append((index + 1 + (steps - 1 - index) % stride, losses))
-            jax.block_until_ready(params)
-            seconds = time.perf_counter() - start
-            params = self.averaged(opt_state, params)
-            scores = {
-                name: np.mean([self.scores(params, variables, b, run) for b in split[:batches]], 0)
-                for name, split in self.splits.items()
-            }
-        ends, history = map(np.array, zip(*jax.device_get(kept), strict=True))
-        return {
-            **{name: values.tolist() for name, values in scores.items()},
-            "curve": {int(end): history[ends == end].mean(0).tolist() for end in np.unique(ends)},
-            "seconds": seconds,
+                params, opt_state, losses, new = self.step(params, opt_state, variables, batch, run)
+                variables = {**variables, **new}
+                loop.record(losses, score, params, opt_state)
+        return record | {
+            "seconds": loop.history["metrics"][-1]["seconds"],
             "state_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(opt_state)),
             "device": jax.devices()[0].device_kind,
         }

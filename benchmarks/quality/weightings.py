@@ -9,9 +9,8 @@ import numpy as np
 
 from benchmarks.markdown import table
 from benchmarks.quality.methods import WEIGHTINGS, load_methods
-from benchmarks.quality.steps import Run
 from benchmarks.quality.store import Entry, Missing, Store
-from benchmarks.quality.train import Trainer
+from benchmarks.quality.train import Run, Trainer
 from benchmarks.timing import time_interleaved
 
 PROBLEMS = ("qm9", "ethanol", "tox21", "allen_cahn_64")

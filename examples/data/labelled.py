@@ -1,8 +1,6 @@
 """Tables with a text, or a pair of texts, and a label on each row."""
 
 import contextlib
-import csv
-import io
 import re
 import sys
 import unicodedata
@@ -12,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from examples.data.dataset import read_text_bytes
+from examples.data.table import has_names, read_cells
 
 Label = int | str
 Text = str | tuple[str, ...]
@@ -34,14 +32,11 @@ def read_pairs(
     are all integers, or else all lower-case strings.
     """
     by_place = bool(text and label) and all(name.isdecimal() for name in (*text, label or ""))
-    table = _read(path, header=not by_place).fillna("").astype(str).map(str.strip)
-    table.columns = [str(c + 1 if by_place else c).strip().lower() for c in table.columns]
-    table.index += 1
+    table = _read(path, header=not by_place)
     texts = [_column(table, name, "text") for name in text or [None]]  # type: ignore[list-item]
     named = _column(table, label, "label")
     if unused := [c for c in table if c not in (*texts, named) and not c.startswith("unnamed")]:
         _note(path, f"left out the column(s) {', '.join(unused)}")
-    table = table[(table != "").any(axis=1)]
     labels = {row: _clean(cell) for row, cell in table[named].items()}
     complete = (table[texts] != "").all(axis=1)
     labels = {row: value for row, value in labels.items() if value != "" and complete[row]}
@@ -58,33 +53,15 @@ def read_pairs(
 
 
 def _read(path: Path, header: bool) -> pd.DataFrame:
-    """Goes by the file's suffix. A CSV file's separator is the one in its header."""
-    suffixes = {suffix.lower() for suffix in path.suffixes}
-    if ".parquet" in suffixes or suffixes & {".jsonl", ".ndjson", ".json"}:
-        if not header:
-            raise ValueError("its columns have names: give those to --text and --label")
-        if ".parquet" in suffixes:
-            return pd.read_parquet(path).reset_index(drop=True).astype(object)
-        lines = io.BytesIO(read_text_bytes(path))
-        return pd.read_json(lines, lines=True, dtype=False).astype(object)
-    contents = read_text_bytes(path).decode().lstrip("\n")
-    first = contents.partition("\n")[0] if header else "\t" * (".tsv" in suffixes)
-    separator = max(",;\t", key=first.count)
-    # In most published TSV files a quote is just text.
-    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-    # Given a header, pandas would take the first cells of a row that is too long for an index.
-    table = pd.read_csv(
-        io.StringIO(contents),
-        sep=separator,
-        header=None,
-        dtype=str,
-        na_filter=False,
-        quoting=quoting,
-    )
-    if not header:
-        return table
-    names = [name.strip('" ') or f"unnamed {i}" for i, name in enumerate(table.iloc[0])]
-    return table.iloc[1:].set_axis(names, axis=1).reset_index(drop=True)
+    """The rows, numbered from 1, under the lower-case names or else the places of the columns."""
+    if not header and has_names(path):
+        raise ValueError("its columns have names: give those to --text and --label")
+    cells = read_cells(path, None if header else "\t" if ".tsv" in path.name.lower() else ",")
+    names = [str(i + 1) for i in cells]
+    if header and len(cells):
+        names = [name.strip('" ').lower() or f"unnamed {i}" for i, name in enumerate(cells.iloc[0])]
+        cells = cells.iloc[1:].set_axis(cells.index[1:] - cells.index[0])
+    return cells.set_axis(names, axis=1)
 
 
 def _column(table: pd.DataFrame, name: str | None, kind: str) -> str:

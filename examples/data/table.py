@@ -1,81 +1,79 @@
-"""Tables in text files."""
+"""Tables in CSV, TSV, JSON Lines and Parquet files."""
 
 import csv
-import re
+import io
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from examples.data.dataset import read_text_bytes
+
+
+def read_cells(path: Path, separator: str | None = None) -> pd.DataFrame:
+    """Every cell as text, by line number. The names of the columns, if any, are the first row.
+
+    The suffix gives the format. A text file's `separator` is by default the commonest of comma,
+    semicolon and tab in its first line. Empty rows are left out.
+    """
+    if has_names(path):
+        if path.suffix.lower() == ".parquet":
+            table = pd.read_parquet(path)
+        else:
+            table = pd.read_json(io.BytesIO(read_text_bytes(path)), lines=True, dtype=False)
+        cells = pd.DataFrame([table.columns, *table.astype(object).to_numpy()], dtype=object)
+    else:
+        contents = read_text_bytes(path).decode()
+        body = contents.lstrip("\n")
+        separator = separator or max(",;\t", key=body.partition("\n")[0].count)
+        # In most published TSV files a quote is just text.
+        quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        options = {"header": None, "dtype": str, "na_filter": False, "skip_blank_lines": False}
+        blank = len(contents) - len(body)
+        text = io.StringIO(contents)
+        cells = pd.read_csv(text, sep=separator, quoting=quoting, skiprows=blank, **options)
+        cells.index += blank + 1
+    cells = cells.fillna("").astype(str).apply(lambda column: column.str.strip())
+    return cells[(cells != "").any(axis=1)]
+
+
+def has_names(path: Path) -> bool:
+    """Whether the format names its columns."""
+    return bool({s.lower() for s in path.suffixes} & {".parquet", ".jsonl", ".ndjson", ".json"})
+
 
 def read_table(path: Path, columns: Sequence[str], numeric: Collection[str]) -> pd.DataFrame:
-    """Reads a UTF-8 table with no empty cell, compressed or not.
+    """A table of known `columns` with no empty cell. The `numeric` ones are floats.
 
-    Commas, semicolons or tabs separate the cells. There may be a title, a header, and a first
-    column of row numbers. The result is indexed by line number. `numeric` columns are floats and
-    the others strings.
+    It has just these columns in this order, or else a header that names or numbers them.
     """
-    rows, names = _read_rows(path, len(columns)), [name.lower() for name in columns]
-    order: Sequence[int] = range(len(columns))
-    positions = [str(position) for position in order]  # The header that pandas gives a matrix.
-    first = next(iter(rows.values()), [])
-    header = [cell.lower() for cell in first[-len(columns) :]]
-    if header == positions or sorted(header) == sorted(names):
-        rows = {line: row for line, row in rows.items() if row != first}
-        order = order if header == positions else [header.index(name) for name in names]
-    elif len(header) == len(columns) and not any(map(_is_number, header)):
-        raise ValueError(
-            f"line {min(rows)} is a header with other names than {', '.join(columns)}. "
-            "Remove any other column, or the header if the columns are in that order"
-        )
-    if not rows:
-        raise ValueError("it has no rows")
-    labels = {row[0] for row in rows.values() if len(row) > len(columns) and row[0].isdigit()}
-    numbered = len(labels) == len(rows)
-    for line, row in rows.items():
-        if len(row) - numbered != len(columns) or "" in row:
+    try:
+        cells = read_cells(path)
+    except pd.errors.ParserError as error:
+        raise ValueError(f"{str(error).strip()}. Remove any title above the table") from None
+    first = [cell.strip('"').lower() for cell in cells.iloc[0]] if len(cells) else []
+    for names in [name.lower() for name in columns], list(map(str, range(len(columns)))):
+        if set(names) <= set(first):
+            cells = cells.iloc[1:, [first.index(name) for name in names]]
+            break
+    else:
+        if len(first) != len(columns):
             raise ValueError(
-                f"line {line} does not have {len(columns)} values separated by commas, semicolons "
-                f"or tabs, but {len(row) - numbered - row.count('')}"
+                f"it has {len(first)} columns between commas, semicolons or tabs, not "
+                f"{len(columns)}. Remove any title and any other column, such as row numbers, or "
+                f"give it the header {','.join(columns)}"
             )
-    cells = pd.DataFrame(rows.values(), index=list(rows), dtype=str).iloc[:, int(numbered) :]
-    table = cells.iloc[:, list(order)].set_axis(list(columns), axis=1)
+    table = cells.set_axis(list(columns), axis=1)
+    for name in columns:
+        check_cells(table[name], table[name] != "", "a value")
     for name in numeric:
         values = pd.to_numeric(table[name], errors="coerce").astype(float)
-        check_cells(table[name], np.isfinite(values), "a number")
+        header = f". A header must name {', '.join(columns)}" * (not np.isfinite(values[:1]).all())
+        check_cells(table[name], np.isfinite(values), f"a number with a decimal point{header}")
         table[name] = values
     return table
-
-
-def _read_rows(path: Path, width: int) -> dict[int, list[str]]:
-    """The cells by line number, without empty lines or a title."""
-    # pandas unpacks and decodes the file, but would take a title's width for the table's.
-    lines = pd.read_csv(
-        path,
-        sep="\x1f",
-        names=["line"],
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-        quoting=csv.QUOTE_NONE,
-    ).line.tolist()
-    sample = "".join(lines[:100])  # Where another separator is common, commas are decimal marks.
-    separator = max(",;\t", key=lambda c: sample.count(c) * (1 if c == "," else 2))
-    rows: dict[int, list[str]] = {}
-    for number, line in enumerate(lines, 1):
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        row = [cell.strip() for cell in cells]
-        while row and not row[-1]:
-            row.pop()
-        is_title = not rows and len(re.findall(r"[^\s,;]+", line)) < width
-        if row and not (is_title and not _is_number(row[0])):
-            rows[number] = row
-    return rows
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.match(r"[-+]?\.?\d", cell))
 
 
 def check_cells(column: pd.Series, valid: pd.Series, expected: str) -> None:

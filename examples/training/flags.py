@@ -1,7 +1,6 @@
 """The command line."""
 
 import argparse
-import dataclasses
 import datetime
 import math
 import sys
@@ -9,8 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from examples.data.dataset import DataError
-from examples.training.options import DEFAULT_RATES, OPTIMIZERS, Options
+from examples.training.options import DEFAULT_RATES
 from examples.training.runs import RunError
+
+Size = int | tuple[int, int]  # A default, or that and the one under --full.
 
 
 def count(text: str) -> int:
@@ -34,64 +35,44 @@ def rate(text: str) -> float:
     return float(text)
 
 
-def new_folder(name: str) -> Path:
-    """A path under runs/ that is named after the present time."""
-    return Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3])
-
-
-def make_parser(
-    name: str,
-    description: str | None,
-    *,
-    data_help: str,
-    epochs: int,
-    batch_size: int = 256,
-    data_required: bool = True,
-    choose_optimizer: bool = True,
-    width: bool = False,
-) -> argparse.ArgumentParser:
-    """Returns a parser with the shared flags, to which an experiment can add its own."""
+def make_parser(name: str, description: str | None, **sizes: Size) -> argparse.ArgumentParser:
+    """A parser with the shared flags and one for each size, to which others can be added."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add = parser.add_argument
-    add("--data", type=Path, required=data_required, help=data_help)
-    if choose_optimizer:
-        add("--optimizer", choices=OPTIMIZERS, default="fbls", help="default: %(default)s")
-        add(
-            "--learning-rate",
-            type=rate,
-            help=f"the rate, or a search's upper bound; fbls has none (default: {DEFAULT_RATES})",
-        )
-    if width:
-        add("--width", type=count, default=64, help="of the ResNet (default: 64; try 8 on a CPU)")
-    add("--seed", type=int, default=0, help="of the initial weights and the order of batches")
-    length = parser.add_mutually_exclusive_group()
-    length.add_argument("--epochs", type=count, default=epochs, help="default: %(default)s")
-    length.add_argument("--steps", type=count, help="train for this many batches instead")
-    add("--batch-size", type=count, default=batch_size, help="default: %(default)s")
-    add("--eval-every", type=count, help="steps between tests and checkpoints (default: an epoch)")
+    add, length = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--optimizer", choices=["fbls", *DEFAULT_RATES], default="fbls", help="default: fbls")
+    add("--learning-rate", type=rate, help=f"or a search's bound (default: {DEFAULT_RATES})")
+    add("--compare", action="store_true", help="also tune Adam, which takes several runs")
+    add("--adam-rates", "--adam-rate", type=rate, nargs="+", help="compare with Adam at only these")
+    if any(isinstance(size, tuple) for size in sizes.values()):
+        add("--full", action="store_true", help="the full size, for an accelerator")
+    for size, default in {"steps": None, **sizes}.items():
+        text = "{}, or {} with --full".format(*default) if isinstance(default, tuple) else default
+        text = f"default: {text}" if default else "in place of --epochs"
+        flag = "--" + size.replace("_", "-")
+        (length if size in ("steps", "epochs") else add)(flag, type=count, help=text)
+    add("--seed", type=whole, default=0, help="of the initial weights and the batches")
+    add("--eval-every", type=count, help="steps between scores and checkpoints")
     add(
         "--output",
         type=Path,
-        default=new_folder(name),
+        default=Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]),
         help="folder for the results; a run found there is resumed (default: a new one in runs/)",
     )
+    parser.set_defaults(sizes=sizes)
     return parser
 
 
-def parse(
-    parser: argparse.ArgumentParser, argv: Sequence[str] | None
-) -> tuple[argparse.Namespace, Options]:
-    """Returns all the flags, and those of them that the training loop takes."""
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Returns the flags, with a value for every size."""
     args = parser.parse_args(argv)
-    names = {field.name for field in dataclasses.fields(Options)}
-    options = Options(**{name: value for name, value in vars(args).items() if name in names})
-    if options.learning_rate and options.optimizer not in DEFAULT_RATES:
-        parser.error(f"--optimizer {options.optimizer} takes no --learning-rate")
-    if options.seed < 0:
-        parser.error(f"--seed must not be negative, got {options.seed}")
-    return args, options
+    for size, default in vars(args).pop("sizes").items():
+        default = default[args.full] if isinstance(default, tuple) else default
+        setattr(args, size, getattr(args, size) or default)
+    if args.learning_rate and args.optimizer not in DEFAULT_RATES:
+        parser.error(f"--optimizer {args.optimizer} takes no --learning-rate")
+    return args
 
 
 def run_main(main: Callable[[], object]) -> None:

@@ -1,142 +1,147 @@
-"""The training loop."""
+"""The training loop: its progress, clocks, scores and checkpoints."""
 
-import dataclasses
-import functools
 import time
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
 import fbls_jax as fb
-from examples.data.dataset import Dataset
 from examples.training import runs
 from examples.training.options import Options
-from examples.training.plots import plot_run
-from examples.training.step import Experiment, State, Step, init, multi_task_step, summed_loss_step
 
-_STEPS_TO_COMPILE = 18  # The first 17 search.
-
-
-def batch_indices(size: int, options: Options, step: int) -> np.ndarray:
-    """The examples of a step. They depend on nothing else, so a resumed run repeats exactly."""
-    epoch, batch = divmod(step, size // options.batch_size)
-    return _shuffled(size, options.seed, epoch)[batch * options.batch_size :][: options.batch_size]
+_POINTS = 20  # Scores in a run, by default.
+_MOST_LOGGED = 50_000
+_CLOCKS = "seconds", "cpu_seconds", "compile_seconds"
+_compilations: list[str] = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _compilations.append(event) if "backend_compile" in event else None
+)
 
 
-@functools.lru_cache(maxsize=1)
-def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+class Run:
+    """One run, from where its folder left off. With no folder it is silent, and logs no step.
+
+        params, opt_state = run.resume(params, tx.init(params))
+        for i in run:
+            params, opt_state, losses = step(params, opt_state, *draw(run.rng))
+            run.record(losses, score, params, opt_state)
+
+    Attributes:
+      history: rows of `"steps"`, with the losses, weights and rate; of `"metrics"`, with the clocks
+        and the validation scores; and of `"test"`, with the scores at the end.
+      epoch: the steps in one, if there is such a thing.
+      tasks: the names of the losses, if they are no dict.
+      rng: random numbers that depend only on the seed and the step, so that resuming is exact.
+    """
+
+    def __init__(self, options: Options, directory: Path | None = None, label: str = "") -> None:
+        self.options, self.directory, self.label = options, directory, label or options.label
+        self.steps, self.epoch, self.tasks = options.steps or 0, 0, list[str]()
+        self.eval_every = options.eval_every or max(self.steps // _POINTS, 1)
+        self.history: runs.History = {"steps": [], "metrics": [], "test": []}
+        self.history |= runs.restore_history(directory) if directory else {}
+        self._last = {"step": 0, **dict.fromkeys(_CLOCKS, 0.0)}
+        for row in self.history["metrics"][-1:]:
+            self._last = {name: row.get(name, 0.0) for name in self._last}
+        self.done, self._logs = int(self._last["step"]), list[Any]()
+
+    def baseline(self, num_tasks: int) -> Any:
+        """The optimiser that the flags ask for, or `None` if that is `fbls`."""
+        return self.options.baseline(num_tasks, self.steps)
+
+    def resume(self, *state: Any) -> Any:
+        """The parameters, the optimiser's state and any other: as given, or from the checkpoint."""
+        if not (self.done and self.directory):
+            return state
+        restored = runs.restore_state(self.directory, _named(state))
+        return [restored[name] for name in _named(state)]
+
+    @property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.options.seed, self.done])
+
+    def table(self, name: str) -> pd.DataFrame:
+        return pd.DataFrame(self.history[name])
+
+    def __iter__(self) -> Iterator[int]:
+        options = {"unit": "step", "mininterval": 1, "disable": not self.directory}
+        with tqdm(desc=self.label, initial=self.done, total=self.steps, **options) as self._bar:
+            self._lap()
+            while self.done < self.steps:
+                yield self.done
+                self._bar.update()
+
+    def record(self, losses: Any, score: Callable[..., Mapping[str, Any]], *state: Any) -> None:
+        """Ends a step. `score(params, split)` gives named figures, the main one first."""
+        self.done += 1
+        if self.directory and self.done % (1 + self.steps // _MOST_LOGGED) == 0:
+            self._logs.append((self.done, _log(losses, state[1])))
+            for step, log in self._logs[-2:-1]:  # The device stays busy with the last step.
+                runs.check_progress(log, step)
+        due = self.done % self.eval_every == 0 or self.done == self.steps
+        if due or len(_compilations) != self._compiled:
+            jax.block_until_ready(losses)
+        compiled, (wall, cpu) = len(_compilations) != self._compiled, self._lap()
+        for name, lap in zip(_CLOCKS, (0, 0, wall) if compiled else (wall, cpu, 0), strict=True):
+            self._last[name] += lap
+        if due:
+            self._checkpoint(score, state)
+            self._lap()
+
+    def _lap(self) -> np.ndarray:
+        """The wall and CPU seconds since the last call."""
+        now = np.array([time.perf_counter(), time.process_time()])
+        lap, self._clock, self._compiled = now - getattr(self, "_clock", 0), now, len(_compilations)
+        return lap
+
+    def _checkpoint(self, score: Callable[..., Mapping[str, Any]], state: Any) -> None:
+        def scores(split: str) -> dict[str, float]:
+            return {name: float(x) for name, x in score(state[0], split).items()}
+
+        logs, self._logs = jax.device_get(self._logs), []
+        for step, log in logs:
+            runs.check_progress(log, step)
+            self.history["steps"].append({"step": step, **_row(log, self.tasks)})
+        validation = scores("validation")
+        self._bar.set_postfix(dict(list(validation.items())[:3]), refresh=False)
+        epoch = {"epoch": self.done / self.epoch} if self.epoch else {}
+        self.history["metrics"].append({**self._last, "step": self.done, **epoch, **validation})
+        if self.done == self.steps:
+            self.history["test"] = [scores("test")]
+        if self.directory:
+            runs.save(self.directory, self.done, _named(state), self.history)
 
 
-def _fingerprint(dataset: Dataset) -> str:
-    """Tells data sets apart by their size and first example, wherever their files are."""
-    inputs, _ = dataset.take(np.arange(1))
-    return f"{len(dataset)} examples, checksum {zlib.crc32(inputs.tobytes()):08x}"
+def _named(state: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(("params", "opt_state", "stats"), state, strict=False))
 
 
-def _row(log: dict[str, np.ndarray], tasks: Sequence[str]) -> dict[str, Any]:
-    """Flattens a step's log, with a column per task for each vector."""
+def _log(losses: Any, opt_state: Any) -> dict[str, Any]:
+    if not isinstance(opt_state, fb.MultitaskState):
+        return {"loss": losses}
+    return _diagnose(losses, opt_state._replace(optimizer=None, remainders={}))
+
+
+@jax.jit
+def _diagnose(losses: Any, opt_state: Any) -> dict[str, Any]:
+    log = fb.diagnostics(opt_state, losses)
+    return {"loss": losses, "weight": log.pop("weights"), **log}
+
+
+def _row(log: dict[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
+    """Flattens a step's log, with a column for each task where they have their own figures."""
     row: dict[str, Any] = {}
     for name, value in log.items():
-        columns = [f"{name}/{task}" for task in tasks] if value.ndim else [name]
-        row.update(zip(columns, value.ravel().tolist(), strict=True))
+        if isinstance(value, Mapping):
+            row |= {f"{name}/{task}": x.item() for task, x in value.items()}
+        elif np.ndim(value):
+            each = zip(tasks or range(len(value)), value, strict=True)
+            row |= {f"{name}/{task}": x.item() for task, x in each}
+        else:
+            row[name] = value.item()
     return row
-
-
-def _test(
-    experiment: Experiment, predict: Callable[..., Any], state: State, batch_size: int
-) -> dict[str, float]:
-    indices = np.arange(len(experiment.test))
-    batches = map(experiment.test.take, np.split(indices, indices[batch_size::batch_size]))
-    predictions = ((jax.device_get(predict(state.variables, x)), y) for x, y in batches)
-    return {name: float(value) for name, value in experiment.metrics_fn(predictions).items()}
-
-
-def _compile(step: Step, state: State, x: Any, y: Any) -> None:
-    """Runs each of the step's programs on a copy, so that the clocks count only training."""
-    state = jax.tree.map(jnp.copy, state)
-    for _ in range(_STEPS_TO_COMPILE if isinstance(state.opt_state, fb.MultitaskState) else 1):
-        state, _ = step(state, x, y)
-
-
-def _resume(
-    experiment: Experiment, options: Options, directory: Path, history: runs.History, steps: int
-) -> None:
-    """Trains from the end of `history` up to `steps`, adding to it and saving as it goes."""
-    size, done = len(experiment.train), len(history["steps"])
-    epoch = size // options.batch_size
-    tx = options.make_optimizer(len(experiment.tasks), steps)
-    x, y = experiment.train.take(batch_indices(size, options, 0))
-    # The default generator makes a ResNet's initialisers four times slower to compile.
-    key = jax.random.key(options.seed, impl="rbg")
-    state = jax.jit(functools.partial(init, experiment.model, tx))(key, x[:1])
-    if done:
-        saved = runs.restore_state(directory)
-        opt_state = fb.upgrade_state(saved["opt_state"], tx, saved["params"])
-        state = State(saved["params"], saved["stats"] or {}, opt_state)
-    step = (summed_loss_step if options.optimizer == "adam" else multi_task_step)(experiment, tx)
-    _compile(step, state, x, y)
-    predict = jax.jit(experiment.model.apply)
-
-    with tqdm(desc=options.label, initial=done, total=steps, unit="step", mininterval=1) as bar:
-        while done < steps:
-            logs: list[dict[str, Any]] = []
-            wall, cpu = time.perf_counter(), time.process_time()
-            for index in range(done, min(done + (options.eval_every or epoch), steps)):
-                # The next batch loads while the device is still busy with the last step.
-                batch = experiment.train.take(batch_indices(size, options, index))
-                state, log = step(state, *batch)
-                if logs:
-                    runs.check_progress(jax.block_until_ready(logs[-1]), index)
-                logs.append(log)
-                bar.update()
-            runs.check_progress(jax.block_until_ready(logs[-1]), done + len(logs))
-            clocks = {
-                "seconds": time.perf_counter() - wall,
-                "cpu_seconds": time.process_time() - cpu,
-            }
-            if history["metrics"]:
-                clocks = {name: history["metrics"][-1][name] + t for name, t in clocks.items()}
-            for log in jax.device_get(logs):
-                done += 1
-                history["steps"].append({"step": done, **_row(log, experiment.tasks)})
-            metrics = _test(experiment, predict, state, options.batch_size)
-            history["metrics"].append({"step": done, "epoch": done / epoch, **clocks, **metrics})
-            runs.save(directory, state, history)
-            bar.set_postfix(dict(list(metrics.items())[:3]))
-
-
-def train(experiment: Experiment, options: Options, directory: Path) -> pd.DataFrame:
-    """Trains, or resumes the run in `directory`. Returns a row of test metrics per checkpoint."""
-    size = len(experiment.train)
-    if options.batch_size > size:
-        raise runs.RunError(
-            f"--batch-size is {options.batch_size}, but there are only {size} training examples."
-        )
-    steps = options.steps or options.epochs * (size // options.batch_size)
-    settings = {"experiment": experiment.name, "data": _fingerprint(experiment.train)}
-    runs.claim(directory, settings | dataclasses.asdict(options))
-    history = runs.restore_history(directory)
-    tqdm.write(f"{experiment.name}: {len(history['steps'])} of {steps} steps done in {directory}")
-    if len(history["steps"]) < steps:
-        _resume(experiment, options, directory, history, steps)
-
-    log = pd.DataFrame(history["steps"])
-    plot_run(log, f"{experiment.name}: {options.label}", directory / "training.png")
-    if diverged := (~np.isfinite(log.filter(like="loss/"))).any(axis=1).sum():
-        tqdm.write(f"Warning: a loss was not finite in {diverged} of the {steps} steps.")
-    return pd.DataFrame(history["metrics"]).set_index(["step", "epoch", "seconds", "cpu_seconds"])
-
-
-def train_and_report(experiment: Experiment, options: Options, directory: Path) -> None:
-    """Trains, then prints the final test metrics and where the results are."""
-    metrics = train(experiment, options, directory).iloc[-1]
-    print(f"\nTest results on {experiment.name}\n{metrics.to_string(float_format='{:.4f}'.format)}")
-    print(f"\nPlot: {directory / 'training.png'}\nMetrics: {directory / 'metrics.csv'}")

@@ -7,12 +7,19 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from examples.training.loop import Run
+
+_MOST_NAMED = 12
 # The prefix of each panel's columns, its title and its scale.
 _PANELS = [
     ("loss", "Training loss", "log"),
     ("weight", "Task weight", "linear"),
     ("learning_rate", "Learning rate", "log"),
 ]
+
+
+def _smoothed(values: pd.Series) -> pd.Series:
+    return values.rolling(1 + len(values) // 20, min_periods=1, center=True).mean()
 
 
 def make_figure(panels: int) -> tuple[Figure, Any]:
@@ -22,11 +29,15 @@ def make_figure(panels: int) -> tuple[Figure, Any]:
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(panels)]
 
 
-def curves(axes: Any, runs: Mapping[str, pd.DataFrame], x: str, y: str, **options: Any) -> None:
-    """Draws a line for each run's column `y` against `x`, which is "step" or "seconds"."""
-    for label, history in runs.items():
-        axes.plot(history[x], history[y], marker=".", label=label)
-    axes.set(xlabel={"step": "Step", "seconds": "Seconds, compiling included"}[x], **options)
+def curves(axes: Any, runs: Mapping[str, Run], y: str, timed: bool = False, **options: Any) -> None:
+    """Draws each run's score or loss `y` against the step, or against the time if `timed`."""
+    for label, run in runs.items():
+        if y in (rows := run.table("metrics")):
+            x = rows.seconds + rows.compile_seconds if timed else rows.step
+            axes.plot(x, rows[y], marker=".", label=label)
+        else:
+            axes.plot(_smoothed(run.table("steps").set_index("step")[y]), label=label)
+    axes.set(xlabel="Seconds, compiling included" if timed else "Step", **options)
     axes.set_xlim(left=0)
     axes.title.set_parse_math(False)
     axes.grid(alpha=0.3)
@@ -47,11 +58,12 @@ def plot_run(steps: pd.DataFrame, title: str, path: Path) -> None:
     for axes, (prefix, label, scale) in zip(all_axes, panels, strict=True):
         columns = steps.filter(regex=f"^{prefix}")
         for name, values in columns.items():
-            smooth = values.rolling(1 + len(steps) // 50, min_periods=1, center=True).mean()
-            (line,) = axes.plot(smooth, label=str(name).removeprefix(f"{prefix}/"))
+            (line,) = axes.plot(_smoothed(values), label=str(name).removeprefix(f"{prefix}/"))
             axes.plot(values, color=line.get_color(), alpha=0.15, linewidth=0.5)
         axes.set(
             title=label, xlabel="Step", yscale=scale if columns.gt(0).any(axis=None) else "linear"
         )
-    all_axes[0].legend(fontsize="small", ncols=2)
+    if len(all_axes[0].lines) <= 2 * _MOST_NAMED:
+        for text in all_axes[0].legend(fontsize="small", ncols=2).get_texts():
+            text.set_parse_math(False)
     figure.savefig(path, dpi=100)

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import optax
 import orbax.checkpoint as ocp
 import pandas as pd
 
 import fbls_jax as fb
 
-# Rows of "steps", one per training step, and of "metrics", one per test.
 History = dict[str, list[dict[str, Any]]]
 
 _MOST_SKIPPED = 50
@@ -63,29 +63,31 @@ def _checkpoints(directory: Path) -> ocp.CheckpointManager:
     return ocp.CheckpointManager(directory.resolve() / "checkpoints", options=options)
 
 
-def save(directory: Path, state: Any, history: History) -> None:
+def save(directory: Path, step: int, state: Any, history: History) -> None:
     """Writes the history as CSV files, then it and the state as one atomic checkpoint."""
+    directory.mkdir(exist_ok=True)
     for name, rows in history.items():
         pd.DataFrame(rows).to_csv(directory / f"{name}.csv", index=False)
     items = ocp.args.Composite(
         state=ocp.args.StandardSave(state), history=ocp.args.JsonSave(history)
     )
     with _checkpoints(directory) as checkpoints:
-        checkpoints.save(len(history["steps"]), args=items)
+        checkpoints.save(step, args=items)
 
 
 def restore_history(directory: Path) -> History:
     """Returns the history up to the last checkpoint, which is empty for a new run."""
     with _checkpoints(directory) as checkpoints:
         if checkpoints.latest_step() is None:
-            return {"steps": [], "metrics": []}
+            return {}
         return checkpoints.restore(None, args=ocp.args.Composite(history=ocp.args.JsonRestore()))[
             "history"
         ]
 
 
-def restore_state(directory: Path) -> Any:
-    """Returns the state at the last checkpoint, as dicts and lists."""
+def restore_state(directory: Path, like: Any) -> Any:
+    """Returns the last checkpoint's state, of whichever release, in the structure of `like`."""
     items = ocp.args.Composite(state=ocp.args.StandardRestore())
     with _checkpoints(directory) as checkpoints:
-        return checkpoints.restore(None, args=items)["state"]
+        saved = checkpoints.restore(None, args=items)["state"]
+    return fb.upgrade_state(saved, optax.identity()._replace(init=lambda _: like), None)

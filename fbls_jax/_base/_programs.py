@@ -54,7 +54,7 @@ def multiplications(fn: Callable[..., Any], *args: Any) -> int:
 
 
 def uses(fn: Callable[[Any], Any], params: Any) -> list[float]:
-    """For each leaf, about how many rows of a batch `fn` multiplies by it, or looks up in it."""
+    """For each leaf, about how many rows of a batch `fn` multiplies by it."""
     sizes = [max(x.size, 1) for x in jax.tree.leaves(params)]
     counts = [0.0] * len(sizes)
 
@@ -71,8 +71,6 @@ def uses(fn: Callable[[Any], Any], params: Any) -> list[float]:
             if products(eqn):
                 for i in leaves:
                     counts[i] += repeats * products(eqn) / sizes[i]
-            elif _looks_up(eqn) and origins[0] is not None:
-                counts[origins[0]] += repeats * math.prod(eqn.invars[1].aval.shape[:-1])
             elif leaves and not any(products(e) or _looks_up(e) for e in within(eqn)):
                 i = max(leaves, key=sizes.__getitem__)
                 known |= {id(v): i for v in eqn.outvars if getattr(v.aval, "size", 0) <= sizes[i]}

@@ -55,8 +55,9 @@ def _batch_sizes(updates: optax.Updates, jacobian: Jacobian | None) -> list[floa
     if jacobian is None:
         return [sys.maxsize] * len(jax.tree.leaves(updates))
     forward = jacobian.evaluate_whole if jacobian.latent is None else jacobian.encode
-    counts = [n * jacobian.psum(1) for n in uses(forward, jacobian.params)]
-    return _visible(updates, jacobian, counts)
+    counts = uses(forward, jacobian.params)
+    # A matrix that is only looked up or added, as embeddings are, meets the whole batch.
+    return _visible(updates, jacobian, [(n or max(counts)) * jacobian.psum(1) for n in counts])
 
 
 def _is_mixed(layout: Layout) -> bool:
