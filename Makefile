@@ -6,8 +6,6 @@ BIN = .venv/bin
 demo: .venv/examples.stamp
 	$(BIN)/python -m examples.multimnist $(ARGS)
 
-# Much of the tests' time is compiling. A bare pytest, as in .ci/versions, runs optimised code.
-test: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
 test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/test.stamp
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from examples.networks import PSPNet, ResNet18, lenet, pspnet, resnet
 def run(tmp_path, monkeypatch):
     """Runs a script and returns one of its tables.
 
-    To compile quickly, XLA skips optimisations and each ResNet has one stage, not four.
+    To compile quickly, each ResNet has one stage, not four.
     """
     trunk = resnet.Trunk
     for module in (resnet, pspnet):
@@ -26,10 +26,7 @@ def run(tmp_path, monkeypatch):
         script.main([*flags.split(), "--output", str(tmp_path / "run")])
         return pd.read_csv(tmp_path / "run" / table)
 
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield run
-    jax.config.update("jax_disable_most_optimizations", before)
+    return run
 
 
 @pytest.fixture

@@ -52,8 +52,19 @@ def rms(x: jax.Array) -> jax.Array:
 
 
 def store_rows(rows: list[jax.Array]) -> jax.Array | list[jax.Array]:
-    """One array is quicker to pass to a device, but then equal layers cannot share a kernel."""
+    """One array is quicker to pass to a device, but many rows of it are slow to compile."""
     return jnp.stack(rows) if 0 < len(rows) <= _MOST_STACKED else rows
+
+
+def load_rows(rows: jax.Array | list[jax.Array]) -> list[jax.Array]:
+    """The inverse of `store_rows`. On a CPU, XLA would compile each slice into a kernel apart."""
+    if isinstance(rows, list):
+        return rows
+
+    def by_sums(rows: jax.Array) -> list[jax.Array]:
+        return [jnp.where(own[:, None], rows, 0).sum(0) for own in np.eye(len(rows), dtype=bool)]
+
+    return jax.lax.platform_dependent(rows, cpu=by_sums, default=list)
 
 
 def map_stacked(fn: Callable[[Any], Any], trees: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from fbls_jax._base import _constants
 from fbls_jax._base._cycle import periodic
 from fbls_jax._base._matrices import Layout, layouts, on_any_mesh
 from fbls_jax._base._programs import uses
-from fbls_jax._base._trees import once, store_rows, widen
+from fbls_jax._base._trees import load_rows, once, store_rows, widen
 from fbls_jax.jacobian._jacobian import Jacobian
 from fbls_jax.transforms._eigenbasis import Sides, init_sides, refresh, rotate, rotate_back
 from fbls_jax.transforms._orthogonal import orthogonalize
@@ -120,7 +120,7 @@ def scale_by_matrix_adam(
         mu, nu, traits = (
             jax.tree.leaves(state.mu),
             jax.tree.leaves(state.nu),
-            [Traits(*row) for row in state.traits],
+            [Traits(*row) for row in load_rows(state.traits)],
         )
         weights = [None] * len(grads) if params is None else jax.tree.leaves(params)
         shared, shapes = _shared(updates, jacobian), layouts(updates, weight_dimension_numbers)
@@ -175,7 +175,7 @@ def scale_by_matrix_adam(
         shared, shapes = _shared(updates, jacobian), layouts(updates, weight_dimension_numbers)
         sides = {key: own for key, own in state.sides.items() if shared[int(key)]}
         floor, rows = noise_floor(list(itertools.compress(nu, shared))), []
-        for i, (layout, row) in enumerate(zip(shapes, state.traits, strict=True)):
+        for i, (layout, row) in enumerate(zip(shapes, load_rows(state.traits), strict=True)):
             v, x = nu[i] if str(i) in sides else None, weights[i] if _is_mixed(layout) else None
             rows.append(revise(layout, Traits(*row), grads[i], v, x, shared[i] * floor))
         kept = sides, mu, nu

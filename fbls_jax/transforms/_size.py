@@ -10,7 +10,7 @@ import optax
 from fbls_jax._base import _constants
 from fbls_jax._base._cycle import periodic
 from fbls_jax._base._matrices import Layout, layouts
-from fbls_jax._base._trees import rms, store_rows, widen
+from fbls_jax._base._trees import load_rows, rms, store_rows, widen
 
 
 class ScaleByInitialSizeState(NamedTuple):
@@ -88,13 +88,13 @@ def scale_by_initial_size(
         if params is None:
             raise ValueError("params=None: scale_by_initial_size needs the parameters in `update`.")
         leaves = map(jax.tree.leaves, (updates, params))
-        each = zip(shapes(params), state.sizes, *leaves, strict=True)
+        each = zip(shapes(params), load_rows(state.sizes), *leaves, strict=True)
         rows = [_revise(*arrays, state.idle) for arrays in each]
         return ScaleByInitialSizeState(store_rows(rows), jnp.zeros_like(state.idle))
 
     def update_fn(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         leaves, structure = jax.tree.flatten(updates)
-        each = zip(leaves, state.sizes, strict=True)
+        each = zip(leaves, load_rows(state.sizes), strict=True)
         scaled = (u * (size * share).astype(u.real.dtype) for u, (size, share) in each)
         return jax.tree.unflatten(structure, scaled), state._replace(idle=state.idle + 1)
 
