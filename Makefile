@@ -6,6 +6,8 @@ BIN = .venv/bin
 demo: .venv/examples.stamp
 	$(BIN)/python -m examples.multimnist $(ARGS)
 
+# Most of the tests' time is compiling. A bare pytest, as in .ci/versions, runs optimised code.
+test: export XLA_FLAGS += --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true
 test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/test.stamp
 	$(BIN)/ruff check .

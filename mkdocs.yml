@@ -27,10 +27,10 @@ nav:
       - recipes/devices.md
       - recipes/migrating.md
   - method.md
+  - published.md
   - weightings.md
   - pareto.md
   - models.md
-  - experiments.md
   - benchmarks.md
   - faq.md
   - API reference:

@@ -64,12 +64,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.set_defaults(adam_rates=[1e-3, 3e-3, 1e-2, 3e-2])
     args = training.parse(parser, argv)
     splits, tables = census.load(args.data), {}
+    label = training.Options(args.optimizer, args.learning_rate).label
     for name in args.models:
         experiment = training.Experiment(
             f"Census-Income, {name}", make_model(name), census.TASKS, *splits, losses_fn, metrics_fn
         )
-        own = argparse.Namespace(**vars(args) | {"output": args.output / name / args.optimizer})
-        tables[name] = experiment.run(own)[0].T
+        own = argparse.Namespace(**vars(args) | {"output": args.output / name / label})
+        tables[name] = experiment.run(own, others=args.output / name)[0].T
     table = pd.concat(tables, names=["model", "optimizer"])
     table.to_csv(args.output / "summary.csv")
     print(f"\nTest results on Census-Income\n{table.to_string(float_format='{:.4f}'.format)}")

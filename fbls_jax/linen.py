@@ -98,15 +98,18 @@ def adjust_scale(scaler: DynamicScale, opt_state: optax.OptState) -> DynamicScal
 
     Args:
         scaler: the step had `loss_scale=scaler.scale`.
-        opt_state: of `fbls`, `multitask` or a chain with a search, which skip an overflow.
+        opt_state: of `fbls`, or of `multitask` with a search.
 
     Returns:
         The same, backed off if that step overflowed, and grown after enough that did not.
     """
     log = diagnostics(opt_state)
-    overflow = (
-        log["status"] == SearchStatus.NONFINITE if "status" in log else log["skipped_in_a_row"]
-    )
+    if not {"status", "skipped_in_a_row"} <= log.keys():
+        raise ValueError(
+            "opt_state cannot tell an overflow from a gradient of zero: use fb.fbls, or "
+            "fb.multitask with a search. Or lower the scale when `nonfinite_count` rises."
+        )
+    overflow = log["status"] == SearchStatus.NONFINITE
     # It reads overflows only from a gradient of its own.
     return scaler.value_and_grad(lambda x: x * jax.numpy.where(overflow, jax.numpy.nan, 0))(0.0)[0]
 

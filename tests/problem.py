@@ -74,6 +74,17 @@ def searched(optimizer, num_tasks=2, **options):
     return optax.chain(fb.min_norm(num_tasks), optimizer, search)
 
 
+def as_on_an_accelerator(*args, default, **_):
+    """Takes the place of `jax.lax.platform_dependent`."""
+    return default(*args)
+
+
+def for_device(cpu, accelerator):
+    """A tolerance for `fbls`, whose Newton–Schulz turns are in bfloat16 on an accelerator."""
+    imitated = jax.lax.platform_dependent is as_on_an_accelerator
+    return accelerator if imitated or jax.default_backend() != "cpu" else cpu
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)

@@ -149,6 +149,7 @@ def census_lines():
         ("windows.csv", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
         ("spaced.csv", lambda text: ("\n" + text.replace("\n", "\n\n")).encode()),
         ("semicolons.csv", lambda text: text.replace(",", ";").encode()),
+        ("trailing.csv", lambda text: (" \n" + text.replace("\n", ",\n")).encode()),
         ("tabs.tsv", lambda text: text.replace(", ", "\t").encode()),
         ("header.csv", lambda text: f"{','.join(census.COLUMNS).upper()}\n{text}".encode()),
         ("duplicated.csv", lambda text: (text + text).encode()),

@@ -76,3 +76,24 @@ def test_the_heads_stay_apart():
 
     jac = fb.linearize_losses(losses, PARAMS, loss_scale=8.0)[1]
     assert jac.shared == [True, False] and jax.numpy.all(jac.has_own_head)
+
+
+def test_an_absent_task_leaves_the_encoders_pass_scaled():
+    def gradient(dtype, **options):
+        def losses(p):
+            p = optax.tree.cast(p, dtype)
+            errors = fb.shared(problem.encode(p, X.astype(dtype))) @ p["heads"] - Y
+            rows = jnp.ones_like(Y).at[:, 1].set(0)
+            return 2.0**-22 * (rows * errors**2).sum(0) / rows.sum(0)
+
+        tx, jac = fb.min_norm(2), fb.linearize_losses(losses, PARAMS, **options)[1]
+        return tx.update(jac, tx.init(PARAMS))[0]["encoder"]
+
+    ours = jax.jit(lambda: gradient("float16", loss_scale=2.0**26))()
+    exact = jax.jit(lambda: gradient("float32"))()
+    assert jnp.linalg.norm(ours - exact) < 0.01 * jnp.linalg.norm(exact)
+
+
+def test_a_state_that_cannot_show_an_overflow_is_refused():
+    with pytest.raises(ValueError, match="cannot tell an overflow"):
+        fb.linen.adjust_scale(DynamicScale(), problem.searched(optax.sgd(1)).init(PARAMS))

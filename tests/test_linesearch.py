@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import fbls_jax as fb
+from fbls_jax.search._backtracking import trials_at_once
 from tests import problem
 from tests.problem import assert_close, assert_same_bits, searched
 
@@ -205,3 +206,11 @@ def test_latent_array_with_no_spread_does_not_hold_the_rate_down():
     params, tx = {**problem.make_params(), "temperature": jnp.ones(())}, problem.fbls_on_adam(2)
     log = problem.train(tx, params, problem.make_batches(100), encode=encode, heads=heads)[2]
     assert log["step_size"].mean() > 0.05
+
+
+def test_heads_that_cannot_run_under_vmap_are_tried_one_by_one():
+    def with_callback(size):
+        return jax.pure_callback(np.sin, size, size)[None]
+
+    widths = [trials_at_once(fn, jnp.ones(()), 4) for fn in (jnp.atleast_1d, with_callback)]
+    assert widths == [{"cpu": 1, "default": 4}, {"cpu": 1, "default": 1}]

@@ -84,7 +84,7 @@ def test_pinn_finds_the_viscosity(tmp_path, capsys):
 
 
 def test_reinforcement_learns_to_play(tmp_path):
-    flags = "--steps 400 --tasks 2 --states 6 --width 16 --batch-size 32 --eval-every 400"
+    flags = "--steps 1000 --tasks 2 --states 6 --width 16 --batch-size 32 --eval-every 1000"
     (fbls,) = run(reinforcement, tmp_path, flags)
     world = mdps.random_world(2, 6)
     constant = max(world.returns(np.full((2, 6), action)).mean() for action in range(4))

@@ -12,6 +12,7 @@ from fbls_jax._base._programs import multiplications, uses
 from fbls_jax.search._pretrained import look_trained
 from fbls_jax.transforms._eigenbasis import cholesky_qr
 from fbls_jax.transforms._orthogonal import newton_schulz, orthogonalize
+from tests import problem
 
 RNG = np.random.default_rng(0)
 
@@ -269,3 +270,28 @@ def test_an_accelerators_qr_is_numpys(condition):
 
 def test_a_schedule_may_start_below_zero():
     assert fb.warmup_schedule(lambda t: jnp.minimum((t - 1) / 100, 1.0))(500) == 1
+
+
+def test_the_accelerators_routes_take_the_same_steps(monkeypatch):
+    """Equal layers are stacked there, QR is by Cholesky, and the trials run side by side."""
+    rng = np.random.default_rng(0)
+    params = [jnp.asarray(rng.normal(size=(8, 8)) / 3, "f") for _ in range(4)]
+    x = rng.normal(size=(4, 64, 8)).astype("f")
+
+    def moves():
+        def loss_fn(p, x):
+            z = fb.shared(jnp.tanh(jnp.tanh(jnp.tanh(x @ p[0]) @ p[1]) @ p[2]))
+            return ((z @ p[3] - jnp.sin(x)) ** 2).mean(0)[:2]
+
+        tx = fb.fbls(2)
+        step, carry = fb.make_step(loss_fn, tx, donate=False), (params, tx.init(params))
+        for batch in x:
+            *carry, _ = step(*carry, batch)
+        return np.array(carry[0]) - np.array(params)
+
+    expected = moves()
+    monkeypatch.setattr(jax.lax, "platform_dependent", problem.as_on_an_accelerator)
+    jax.clear_caches()
+    errors = np.linalg.norm(moves() - expected, axis=(1, 2))
+    jax.clear_caches()
+    assert (errors < 0.05 * np.linalg.norm(expected, axis=(1, 2))).all()

@@ -92,13 +92,13 @@ def test_two_processes_match_one():
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
 
-    def launch(*args):
+    def launch(devices, *args):
         command = [sys.executable, "-m", "examples.distributed", "--steps", "40", *args]
-        environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices}
         return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
     pair = ["--coordinator", address, "--num-processes", "2", "--process-id"]
-    processes = [launch(), launch(*pair, "0"), launch(*pair, "1")]
+    processes = [launch("2"), launch("1", *pair, "0"), launch("1", *pair, "1")]
     try:
         one, two, _ = (process.communicate(timeout=600)[0] for process in processes)
     finally:
@@ -108,4 +108,4 @@ def test_two_processes_match_one():
     assert "2 process" in two
     one, two = (np.float32(re.findall(r"loss (\S+)", output)) for output in (one, two))
     assert len(one) == 2 and one.max() < 0.4
-    np.testing.assert_allclose(two, one, rtol=0.05)  # The eigenbases magnify rounding.
+    np.testing.assert_allclose(two, one, rtol=1e-3)  # Two shards round alike.

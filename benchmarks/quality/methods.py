@@ -78,6 +78,10 @@ def _adam(s: Setting) -> optax.GradientTransformation:
     return optax.adamw(s.schedule(), b2=s.b2, weight_decay=s.problem.weight_decay)
 
 
+def _adamw(s: Setting) -> optax.GradientTransformation:
+    return optax.adamw(s.schedule(), b2=s.b2, weight_decay=s.knob)
+
+
 def _muon(s: Setting) -> optax.GradientTransformation:
     decay = s.problem.weight_decay
     return muon(s.schedule(), s.params, adam_b2=s.b2, weight_decay=decay, adam_weight_decay=decay)
@@ -103,6 +107,7 @@ def _fbls(s: Setting, **options: Any) -> optax.GradientTransformation:
 
 RIVALS = {
     "adam": _rival(_adam, 0)._replace(periods=(25, 100, 400, 1600)),
+    "adamw": _rival(_adamw, 0, has_b2=False)._replace(knob=Knob("decay", (0.1, 1, 3))),
     "muon": _rival(_muon, 1, has_b2=False),
     "soap": _rival(_soap, 1),
 }

@@ -49,6 +49,12 @@ def steps(problem: Problem, subjects: Sequence[str]) -> Columns:
     return {f"`{name}`": Column(Entry(name, 0.85), Entry("muon")) for name in subjects}
 
 
+def decayed(problem: Problem, subjects: Sequence[str]) -> Columns:
+    """Over AdamW, whose weight decay is tuned too."""
+    columns = {f"`{name}`": Column(Entry(name), Entry("adamw")) for name in subjects}
+    return {"(AdamW's score)": Column(Entry("adamw"), None), **columns}
+
+
 def cost(problem: Problem, subjects: Sequence[str]) -> Columns:
     """Wall time, without compilation, and the state's bytes, over Adam's."""
     rival = Entry("soap" if problem.pde else "muon")
@@ -117,6 +123,7 @@ TABLES: dict[str, Callable[[Problem, Sequence[str]], Columns]] = {
     for table in (
         default,
         steps,
+        decayed,
         cost,
         no_schedule,
         longer,

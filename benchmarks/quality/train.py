@@ -17,6 +17,7 @@ from examples import training
 from examples.training.options import on_the_sum
 
 _WARM_UP = 18  # Steps by which a searching optimiser has used each of its programs.
+_CHECKPOINTS = 100  # To stop early at.
 _DRAWN = 64  # Batches that a timed step goes through.
 
 
@@ -41,6 +42,7 @@ class Trainer:
 
     def __init__(self, problem: Problem, setup: Setup, method: Method, steps: int) -> None:
         self.setup, self.steps, self.averaged = setup, steps, method.averaged
+        self.stops_early = problem.stops_early
         self.data, self.splits = jax.device_put(
             (setup.data, {"validation": setup.validation, "test": setup.test})
         )
@@ -120,13 +122,17 @@ class Trainer:
 
     def __call__(self, run: Run, steps: int | None = None) -> dict[str, Any]:
         """Returns the scores, the time and the memory. Fewer `steps` are scored on one batch."""
-        loop = training.Run(training.Options(steps=steps or self.steps, eval_every=self.steps))
-        run, record = _on_device(run), {}
+        every = self.steps // _CHECKPOINTS if self.stops_early else self.steps
+        loop = training.Run(training.Options(steps=steps or self.steps, eval_every=every))
+        run, checkpoints = _on_device(run), []
+
+        def scores(params: Any, split: str) -> list[float]:
+            params, batches = self.averaged(opt_state, params), self.splits[split][: steps and 1]
+            return np.mean([self.scores(params, variables, b, run) for b in batches], 0).tolist()
 
         def score(params: Any, split: str) -> dict[str, float]:
-            params, batches = self.averaged(opt_state, params), self.splits[split][: steps and 1]
-            each = [self.scores(params, variables, batch, run) for batch in batches]
-            record[split] = np.mean(each, 0).tolist()
+            if split == "validation":
+                checkpoints.append({name: scores(params, name) for name in self.splits})
             return {}
 
         with self._precision():
@@ -137,7 +143,7 @@ class Trainer:
                 params, opt_state, losses, new = self.step(params, opt_state, variables, batch, run)
                 variables = {**variables, **new}
                 loop.record(losses, score, params, opt_state)
-        return record | {
+        return min(checkpoints, key=lambda each: np.prod(each["validation"])) | {
             "seconds": loop.history["metrics"][-1]["seconds"],
             "state_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(opt_state)),
             "device": jax.devices()[0].device_kind,

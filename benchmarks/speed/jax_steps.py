@@ -70,9 +70,13 @@ OPTIMIZERS = {
 }
 
 
-def _total(workload: Workload, params: Any, *batch: Any) -> tuple[jax.Array, Any]:
+def _marked(workload: Workload, params: Any, *batch: Any) -> tuple[jax.Array, Any]:
     z, stats = workload.encode(params, *batch)
-    losses = workload.heads(params, z, *batch)
+    return workload.heads(params, fb.shared(z) if workload.has_encoder else z, *batch), stats
+
+
+def _total(workload: Workload, params: Any, *batch: Any) -> tuple[jax.Array, Any]:
+    losses, stats = _marked(workload, params, *batch)
     return losses.sum(), (losses, stats)
 
 
@@ -80,7 +84,7 @@ def _halves(workload: Workload) -> tuple[Any, Any, Any]:
     """The `encoder_fn`, `heads_fn` and `has_aux` that `make_step` takes."""
     if workload.has_encoder:
         return workload.encode, workload.heads, "encoder"
-    return None, lambda params, *batch: _total(workload, params, *batch)[1], True
+    return None, functools.partial(_marked, workload), True
 
 
 def _summed(workload: Workload, tx: Any, params: Any, opt_state: Any, *batch: Any) -> Any:
@@ -155,8 +159,8 @@ def _nnx(workload: Workload, tx: Any, summed: bool, params: Any, stats: Any) -> 
 class Step:
     """Calling it queues a step on the next batch.
 
-    `form` is jax or sharded, through `fb.make_step`; linen or nnx, through theirs; or bare, for
-    `tx.update` in one program.
+    `form` is jax, marked or sharded, through `fb.make_step`; linen or nnx, through theirs; or bare,
+    for `tx.update` in one program.
     """
 
     def __init__(
@@ -171,6 +175,8 @@ class Step:
         self.stats = jax.tree.map(jnp.copy, variables)
         params = self.stats.pop("params")
         tx, (encode, heads, has_aux) = build(workload.num_tasks, params), _halves(workload)
+        if form == "marked":
+            encode, heads, has_aux = None, functools.partial(_marked, workload), True
         self.fn: Any
         self.carry: Any
         self.programs = []
@@ -182,7 +188,9 @@ class Step:
             state = TrainState.create(apply_fn=None, params=params, tx=tx)
             self.carry = jax.tree.map(jnp.copy, (state.replace(step=jnp.int32(0)),))
         else:
-            self.carry = jax.tree.map(jnp.copy, (params, jax.jit(tx.init)(params)))
+            start, state = time.perf_counter(), jax.block_until_ready(jax.jit(tx.init)(params))
+            self.init_seconds = time.perf_counter() - start
+            self.carry = jax.tree.map(jnp.copy, (params, state))
             if summed or form == "bare":
                 whole = functools.partial(_summed if summed else _bare, workload, tx)
                 self.fn = jax.jit(whole, donate_argnums=(0, 1))

@@ -29,6 +29,7 @@ EVERYTHING = (
     *jax_steps.OPTIMIZERS,
     "fbls bare",
     "fbls_adam bare",
+    "fbls_adam marked",
     *(f"{name} {interface}" for interface in INTERFACES for name in ("adam", "fbls_adam")),
     *TORCH,
 )
@@ -96,7 +97,7 @@ def _build(job: Job) -> dict[str, Any]:
 
 
 def _prepare(job: Job, steps: dict[str, Any], at_once: bool) -> Figures:
-    """Compiles and warms up. Each contender that works gets the figures of its costlier program."""
+    """Compiles and warms up. Each contender that works gets the memory of its larger program."""
     with ThreadPoolExecutor(16 if at_once else 1) as pool:
         compiled = {
             name: [pool.submit(step.compile, program) for program in step.programs]
@@ -110,8 +111,9 @@ def _prepare(job: Job, steps: dict[str, Any], at_once: bool) -> Figures:
             if job.group != "arrays":
                 for _ in range(_WARM_UP if getattr(step, "periodic", False) else 2):
                     jax.block_until_ready(step())
-            keys = ("bytes", "scratch") if at_once else ("bytes", "scratch", "compile")
-            figures[name] = {key: max(cost[key] for cost in costs) for key in keys if costs}
+            figures[name] = {k: max(c[k] for c in costs) for k in ("bytes", "scratch") if costs}
+            if costs and not at_once:
+                figures[name]["compile"] = step.init_seconds + sum(c["compile"] for c in costs)
     return figures
 
 

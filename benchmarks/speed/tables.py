@@ -21,6 +21,7 @@ _TIMED: dict[str, Columns] = {
     "Time over a plain step's": {
         "Adam, ms": ("milliseconds", "adam", None),
         "`fbls_adam`": ("seconds", "fbls_adam", "adam"),
+        "`fbls_adam`, marked over split": ("seconds", "fbls_adam marked", "fbls_adam"),
         "`fbls_adam`, bare": ("seconds", "fbls_adam bare", "adam"),
         **{f"`fbls_adam`, {i}": ("seconds", f"fbls_adam {i}", f"adam {i}") for i in INTERFACES},
         "`fbls`": ("seconds", "fbls", "adam"),
@@ -36,7 +37,7 @@ _TIMED: dict[str, Columns] = {
         **{f"Scratch, `{name}`": ("scratch", name, plain) for name, plain in _PAIRS},
         **{f"Peak, `{name}`": ("bytes", name, plain) for name, plain in _PAIRS},
     },
-    "Compile time of the slower program, over a plain step's": _COMPILE,
+    "Time to compile `init` and every program, over a plain step's": _COMPILE,
     "Against other methods in JAX": {
         "MGDA-UB / SGD": ("seconds", "mgda_ub", "sgd"),
         "MGDA / SGD": ("seconds", "mgda", "sgd"),

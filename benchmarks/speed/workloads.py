@@ -251,8 +251,14 @@ WORKLOADS = {
     "transformer": Workload(
         "transformer", Net(Transformer(16, 64, 2), [(16,)] * 3), 3, _classes, _tokens, (8, 128)
     ),
+    "deep_mlp": dataclasses.replace(
+        mlp(3, False), kind="deep", model=Net(MLP((64,) * 12, activate_final=True), [(1,)] * 3)
+    ),
+    "deep_transformer": Workload(
+        "deep", Net(Transformer(16, 64, 12), [(16,)] * 3), 3, _classes, _tokens, (8, 32)
+    ),
     "pinn": Workload("pinn", _Burgers(64), 3, None, _points, (64, 1024)),
-    **{f"stacked_{n}": mlp(n, stacked=True) for n in (2, 10, 40, 200)},
+    **{f"stacked_{n}": mlp(n, stacked=True) for n in (2, 10, 12, 40, 200)},
     **{f"separate_{n}": mlp(n, stacked=False) for n in (2, 10, 40, 200)},
     **{
         f"unsplit_{n}": Workload(

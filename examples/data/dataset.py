@@ -60,5 +60,5 @@ def read_text_bytes(path: Path) -> bytes:
     packing: Any = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(path.suffix.lower())
     raw = packing.decompress(path.read_bytes()) if packing else path.read_bytes()
     if b"\0" in raw:
-        raise ValueError("it has zero bytes, as binary and UTF-16 files do. Save it as UTF-8 text")
+        raise ValueError("it has zero bytes, as ZIP and UTF-16 files do. Save it as UTF-8 text")
     return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,15 +27,14 @@ def read_cells(path: Path, separator: str | None = None) -> pd.DataFrame:
         cells = pd.DataFrame([table.columns, *table.astype(object).to_numpy()], dtype=object)
     else:
         contents = read_text_bytes(path).decode()
-        body = contents.lstrip("\n")
+        body = re.sub(r"\A( *\n)*", "", contents)
         separator = separator or max(",;\t", key=body.partition("\n")[0].count)
         # In most published TSV files a quote is just text.
         quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
         options = {"header": None, "dtype": str, "na_filter": False, "skip_blank_lines": False}
-        blank = len(contents) - len(body)
-        text = io.StringIO(contents)
-        cells = pd.read_csv(text, sep=separator, quoting=quoting, skiprows=blank, **options)
-        cells.index += blank + 1
+        text = io.StringIO(body)
+        cells = pd.read_csv(text, sep=separator, quoting=quoting, skipinitialspace=True, **options)
+        cells.index += 1 + contents.count("\n") - body.count("\n")
     cells = cells.fillna("").astype(str).apply(lambda column: column.str.strip())
     return cells[(cells != "").any(axis=1)]
 
@@ -53,6 +53,7 @@ def read_table(path: Path, columns: Sequence[str], numeric: Collection[str]) -> 
         cells = read_cells(path)
     except pd.errors.ParserError as error:
         raise ValueError(f"{str(error).strip()}. Remove any title above the table") from None
+    cells = cells.loc[:, (cells != "").any()]  # Spreadsheets may end each row with a separator.
     first = [cell.strip('"').lower() for cell in cells.iloc[0]] if len(cells) else []
     for names in [name.lower() for name in columns], list(map(str, range(len(columns)))):
         if set(names) <= set(first):

@@ -31,6 +31,7 @@ def compare(
     choices: Mapping[str, Sequence[Any]] | None = None,
     also: Sequence[str] = (),
     experiment: Any = None,
+    others: Path | None = None,
 ) -> tuple[Any, dict[str, Run]]:
     """Trains or resumes the run in `args.output`, and any others in folders within it.
 
@@ -41,16 +42,21 @@ def compare(
       choices: the values to try for Adam's other `Options`.
       also: labels of further runs without Adam, which `train` tells apart by `run.label`.
       experiment: an `Experiment`, which then sets the length, and whose first score is maximised.
+      others: where the other runs' folders go instead.
 
     Returns:
       What `train` returned for the first run, and the runs by label, with the best of Adam's.
     """
     options = Options(**{name: x for name, x in vars(args).items() if name in Options._fields})
     settings = {name: _describe(x) for name, x in vars(args).items() if name not in _FREE}
-    if experiment is not None:
-        settings, options = experiment.settings | options._asdict(), experiment.sized(options)
-    runs.claim(args.output, settings)
-    first = Run(options, args.output)
+
+    def start(options: Options, directory: Path, label: str = "") -> Run:
+        runs.claim(directory, (experiment.settings if experiment else settings) | options._asdict())
+        return Run(experiment.sized(options) if experiment else options, directory, label)
+
+    if experiment:
+        experiment.sized(options)  # Before any folder is made.
+    first = start(options, args.output)
     print(f"{first.done} of {first.steps} steps done in {args.output}", flush=True)
     trained, tried = train(first), dict[Options, Run]()
     log = first.table("steps")
@@ -59,7 +65,7 @@ def compare(
         print(f"Warning: a loss was not finite in {diverged} of the {first.steps} steps.")
 
     def finish(options: Options, label: str) -> Run:
-        run = Run(options, args.output / label.replace(" ", "_"), label)
+        run = start(options, (others or args.output) / label.replace(" ", "_"), label)
         if run.done < run.steps:
             train(run)
         return run
@@ -73,8 +79,8 @@ def compare(
 
     shown = {first.label: first, **{label: finish(options, label) for label in also}}
     if args.compare or args.adam_rates:
-        start = options._replace(optimizer="adam", learning_rate=adam_rate)
-        best = tune(loss, start, choices or {}, args.adam_rates)
+        adam = options._replace(optimizer="adam", learning_rate=adam_rate)
+        best = tune(loss, adam, choices or {}, args.adam_rates)
         shown[best.label] = tried[best]
         lines = (f"{'*' if a == best else ' '} {a.label}: {score(a):.4g}" for a in tried)
         print("\nAdam's runs", *lines, sep="\n")
@@ -85,8 +91,7 @@ def report(shown: Mapping[str, Run], title: str = "Test results") -> pd.DataFram
     """Prints and returns each run's test scores and training time."""
     rows = {}
     for label, run in shown.items():
-        last = run.history["metrics"][-1]
-        rows[label] = (run.history["test"] or [last])[0] | {"seconds": last["seconds"]}
+        rows[label] = run.history["test"][0] | {"seconds": run.history["metrics"][-1]["seconds"]}
     table = pd.DataFrame(rows)
     print(f"\n{title}\n{table.to_string(float_format='{:.5g}'.format)}")
     return table

@@ -48,6 +48,8 @@ class Run:
         self._last = {"step": 0, **dict.fromkeys(_CLOCKS, 0.0)}
         for row in self.history["metrics"][-1:]:
             self._last = {name: row.get(name, 0.0) for name in self._last}
+            scores = {name: x for name, x in row.items() if name not in (*self._last, "epoch")}
+            self.history["test"] = self.history["test"] or [scores]  # Until there is a test.
         self.done, self._logs = int(self._last["step"]), list[Any]()
 
     def baseline(self, num_tasks: int) -> Any:

@@ -65,7 +65,6 @@ def _checkpoints(directory: Path) -> ocp.CheckpointManager:
 
 def save(directory: Path, step: int, state: Any, history: History) -> None:
     """Writes the history as CSV files, then it and the state as one atomic checkpoint."""
-    directory.mkdir(exist_ok=True)
     for name, rows in history.items():
         pd.DataFrame(rows).to_csv(directory / f"{name}.csv", index=False)
     items = ocp.args.Composite(

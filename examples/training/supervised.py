@@ -85,9 +85,9 @@ class Experiment:
             params, opt_state, losses, stats = step(params, opt_state, stats, *batch)
             run.record(losses, score, params, opt_state, stats)
 
-    def run(self, args: argparse.Namespace) -> tuple[pd.DataFrame, dict[str, Run]]:
+    def run(self, args: argparse.Namespace, **options: Any) -> tuple[pd.DataFrame, dict[str, Run]]:
         """Does what the flags ask, and prints the results."""
-        _, shown = compare(self.fit, args, DEFAULT_RATES["adam"], experiment=self)
+        _, shown = compare(self.fit, args, DEFAULT_RATES["adam"], experiment=self, **options)
         return report(shown, f"Test results on {self.name}"), shown
 
     @property

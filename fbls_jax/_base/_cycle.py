@@ -23,7 +23,7 @@ def when(due: Due, refresh: Callable[[_State], _State], state: _State) -> _State
     """`refresh(state)` if it is due, or else `state`. Only a traced `due` costs a branch."""
     if isinstance(due, jax.Array):
         return jax.lax.cond(due, refresh, lambda state: state, state)
-    return state if due is False else refresh(state)
+    return refresh(state) if due is None or due else state
 
 
 def periodic(

@@ -19,7 +19,7 @@ from jax.extend import core
 from fbls_jax._base._trees import total
 from fbls_jax.jacobian import _linear, _owners, _zeros
 from fbls_jax.jacobian._blocks import Block, Deferred, Mixture, Owned, Stack, Tasks
-from fbls_jax.jacobian._programs import CALLS, bind, body, interpret, shape
+from fbls_jax.jacobian._programs import CALLS, bind, body, interpret, reached_outputs, shape
 from fbls_jax.jacobian._rows import Rows
 
 _MOST_BLOCKS = 4  # More run faster as one stack.
@@ -89,10 +89,11 @@ def task_rows(
 def stacked_rows(
     pullback: Callable[[jax.Array], Any], losses: jax.Array, latents: int, may_read: np.ndarray
 ) -> tuple[list[Rows], np.ndarray]:
-    """The same as `jax.jacrev` computes it, with no reading of the program."""
+    """The same as `jax.jacrev` computes it."""
     stacks = jax.vmap(pullback)(jnp.diag(jnp.ones_like(losses)))
     tasks = tuple(range(len(losses)))
-    return [Rows((Stack(x, tasks),)) for x in jax.tree.leaves(stacks)], may_read
+    each = zip(jax.tree.leaves(stacks), reached_outputs(pullback, losses), strict=True)
+    return [Rows((Stack(x, tasks),) if reached else ()) for x, reached in each], may_read
 
 
 def _run(program: Any, args: list[Any]) -> list[Any]:

@@ -133,7 +133,8 @@ class Jacobian:
 
         A loss that does not read the latent, such as a weight penalty, is no task.
         """
-        flags, seen = np.zeros(self.num_tasks, bool), False
+        flags = np.zeros(self.num_tasks, bool)
+        seen: Any = False  # In the values, where the blocks do not tell.
         if self.latent is not None:
             for rows, shared in zip(self.head_rows(), self.shared, strict=True):
                 match [block for block in rows.blocks if self.reads_latent[[*block.tasks]].any()]:

@@ -54,7 +54,8 @@ def linearize(
         loss_scale: for float16. Both backward passes run on gradients as large as those of the
             losses times this, and the optimiser sees none of it. Keep `params` in float32.
         jacrev: take the tasks' gradients through the heads by plain `jax.jacrev`, which repeats
-            that pass for each task. The NaN of a masked or absent task then spoils the step.
+            that pass for each task. The NaN of a masked or absent task then spoils the step,
+            and a loss that reads only parameters must be named in `penalties`.
 
     Returns:
         `(losses, jacobian)`, or `(losses, jacobian, aux)`.
@@ -198,9 +199,14 @@ def _linearize(
     )
     if loss_scale is not None:
         heads_vjp = scaled_pullback(heads_vjp, loss_scale)
-        if latent:
-            length = jnp.sqrt(squared_norm(heads_vjp(jnp.ones_like(values))[0]))
-            encoder_vjp = stretched_pullback(encoder_vjp, latent, loss_scale * length)
+
+    def pull(weights: jax.Array, masked: bool) -> Any:
+        return heads_vjp(weights) if jacrev else pull_weights(heads_vjp, weights, masked)
+
+    if loss_scale is not None and latent:
+        summed, _ = pull(jnp.isfinite(values).astype(values.dtype), True)
+        length = loss_scale * jnp.sqrt(squared_norm(summed))
+        encoder_vjp = stretched_pullback(encoder_vjp, latent, length)
     find_rows = stacked_rows if jacrev else task_rows
     rows: list[Rows] = []
     reads_latent = np.ones(len(values), bool)
@@ -224,9 +230,7 @@ def _linearize(
         evaluate=lambda params, z, constants: total(heads(local(params), z, constants)[0]),
         constants=constants,
         encoder_vjp=encoder_vjp,
-        heads_vjp=lambda weights, masked: (
-            heads_vjp(local(weights)) if jacrev else pull_weights(heads_vjp, local(weights), masked)
-        ),
+        heads_vjp=lambda weights, masked: pull(local(weights), masked),
         latent_rows=list(map(prepared, rows, latent)),
         head_rows=head_rows,
         reads_latent=reads_latent,

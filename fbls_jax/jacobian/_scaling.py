@@ -21,7 +21,7 @@ def scaled_pullback(pullback: Pullback, scale: Any) -> Pullback:
     return lambda cotangent: times(1 / scale, pullback(times(scale, cotangent)))
 
 
-def stretched_pullback(pullback: Pullback, like: Any, length: jax.Array) -> Pullback:
+def stretched_pullback(pullback: Pullback, like: Any, length: Any) -> Pullback:
     """Runs on a cotangent of this length, since a normalised one has lost the losses' units."""
     reached = reached_outputs(pullback, like)
 
@@ -31,6 +31,6 @@ def stretched_pullback(pullback: Pullback, like: Any, length: jax.Array) -> Pull
         leaves, structure = jax.tree.flatten(scaled_pullback(pullback, scale)(cotangent))
         # The others must not seem to depend on the cotangent, which would make them shared.
         each = zip(leaves, reached, strict=True)
-        return structure.unflatten(x if flag else jnp.zeros_like(x) for x, flag in each)
+        return jax.tree.unflatten(structure, (x if own else jnp.zeros_like(x) for x, own in each))
 
     return stretched

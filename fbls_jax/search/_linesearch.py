@@ -110,9 +110,9 @@ def scale_by_latent_linesearch(
     check_count("max_backtracking_steps", max_backtracking_steps)
     check_count("search_every", search_every)
     check_choice("pretrained", pretrained, (None, False, True))
-    for name, radius in ("latent_radius", latent_radius), ("pretrained_radius", pretrained_radius):
-        if radius is not None:
-            check_range(name, radius, 0, open_low=True)
+    for name, value in ("latent_radius", latent_radius), ("pretrained_radius", pretrained_radius):
+        if value is not None:
+            check_range(name, value, 0, open_low=True)
     if monotone is None:
         monotone = verify or latent_model in ("identity", "exact")
 

@@ -94,7 +94,7 @@ def _unsplit(problem: Problem) -> Problem:
     return dataclasses.replace(problem, load=lambda sources: Unsplit(problem.load(sources)))
 
 
-def _few_digits(size: int, redrawn: float) -> Problem:
+def _few_digits(size: int, redrawn: float, **options: Any) -> Problem:
     return _supervised(
         lambda s: datasets.few_digits(s.folder("data") / "mnist", size, redrawn),
         Net(relu(64, 64), [(10,), (4,)]),
@@ -102,6 +102,7 @@ def _few_digits(size: int, redrawn: float) -> Problem:
         64,
         3000,
         1e-3,
+        **options,
     )
 
 
@@ -167,6 +168,8 @@ SMALL = {
     "sines_unsplit": _unsplit(_SINES),
     "noisy_labels": _few_digits(2000, 0.2),
     "small_data": _few_digits(500, 0),
+    "noisy_labels_stopped": _few_digits(2000, 0.2, stops_early=True),
+    "small_data_stopped": _few_digits(500, 0, stops_early=True),
     "census": _supervised(
         lambda s: census.load(s.folder("data") / "census-income.test.xz"),
         Net(relu(32, 32), [(16, 1)] * 2),

@@ -84,6 +84,7 @@ class Problem:
       long: it is cheap enough to run ten times as long.
       single_tasks: its tasks, if the weightings are judged against a network for each.
       two_terms: they are also judged against the best fixed ratio of its two losses.
+      stops_early: a run is scored at its best checkpoint on validation data, and not at its end.
     """
 
     load: Callable[[Sources], Setup]
@@ -96,6 +97,7 @@ class Problem:
     long: bool = False
     single_tasks: int = 0
     two_terms: bool = False
+    stops_early: bool = False
 
 
 class Unsplit(Setup):
