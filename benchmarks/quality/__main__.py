@@ -43,6 +43,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--development", action="store_true", help="leave out the held-out problems")
     add("--tables", nargs="+", choices=TABLES, default=["default", "cost"])
     add("--seeds", type=int, default=3)
+    add("--tuning-seeds", type=int, help="how many of them choose a rival's settings; default: all")
     add("--subjects", nargs="*", default=["fbls"], help="the methods that the tables judge")
     add("--methods", nargs="*", help="train only these; with no name, just print the tables")
     add("--plugins", nargs="+", default=[], help="modules with more methods, in a dict METHODS")
@@ -118,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         Sources(args.data, args.fashion, args.model),
     )
     stores = [
-        Store(name, out, args.seeds, args.large, sources, tuple(args.plugins))
+        Store(name, out, args.seeds, args.large, sources, tuple(args.plugins), args.tuning_seeds)
         for name in args.problems
     ]
     _train(stores, args)

@@ -74,6 +74,7 @@ class Store:
     large: bool = False
     sources: Sources = dataclasses.field(default_factory=Sources)
     plugins: tuple[str, ...] = ()
+    tuning_seeds: int | None = None
 
     @property
     def problem(self) -> Problem:
@@ -127,11 +128,12 @@ class Store:
         method = self._method(entry)
         run = Run(loss_scale=entry.loss_scale, latent_scale=entry.latent_scale, knob=entry.knob)
 
-        def records(**change: Any) -> list[dict[str, Any]]:
-            return [fetch(entry, run._replace(seed=seed, **change)) for seed in range(self.seeds)]
+        def records(seeds: int, **change: Any) -> list[dict[str, Any]]:
+            return [fetch(entry, run._replace(seed=seed, **change)) for seed in range(seeds)]
 
         def loss(**change: Any) -> float:
-            return sum(_log_scores(record, "validation").mean() for record in records(**change))
+            tried = records(self.tuning_seeds or self.seeds, **change)
+            return sum(_log_scores(record, "validation").mean() for record in tried)
 
         if method.start:
             run = run._replace(rate=rate_at(index_of(method.start(self.problem))))
@@ -147,7 +149,7 @@ class Store:
             run = run._replace(rate=best_rate(lambda rate: loss(rate=rate), run.rate))
         if method.has_b2 and not self.large:
             run = run._replace(b2=min((0.99, 0.999), key=lambda b2: loss(b2=b2)))
-        best = records()
+        best = records(self.seeds)
         scores = np.exp([_log_scores(record, "test") for record in best])
         seconds = float(np.exp(np.log([record["seconds"] for record in best]).mean()))
         return Result(scores, seconds, best[0]["state_bytes"], run.rate, run.b2, run.knob)
