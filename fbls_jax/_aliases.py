@@ -90,6 +90,10 @@ def fbls(
         >>> print(x.round(1))
         [1. 2.]
     """
+    if isinstance(num_tasks, float) or callable(num_tasks):
+        raise TypeError(
+            f"num_tasks={num_tasks!r}: fbls takes no learning rate. Call fbls(num_tasks, schedule)."
+        )
     for name, value in ("mask", mask), ("multipliers", multipliers):
         if isinstance(value, jax.Array):
             raise TypeError(

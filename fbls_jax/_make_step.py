@@ -168,8 +168,11 @@ def make_step(
         2.0 [9. 4.]
     """
     *fns, optimizer = (loss_fn, encoder_fn, heads_fn, tx)[: 3 if tx is None else 4]
-    if not hasattr(optimizer, "update"):
-        raise TypeError("make_step has no optimiser: call make_step(loss_fn, tx).")
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            "make_step has no optimiser from Optax: call make_step(loss_fn, tx). For an "
+            "nnx.Optimizer use fb.nnx.make_step, and for a TrainState fb.linen.make_step."
+        )
     model = Model.of(fns, has_aux, task_mask_fn, jacrev)
 
     def step(search: Any, params: Any, opt_state: Any, /, *batch: Any, **keywords: Any) -> Any:

@@ -1,6 +1,5 @@
 """Steps with Flax Linen's `TrainState`."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -74,9 +73,9 @@ def make_step(
 ) -> TrainStep:
     """`fb.make_step` for a `TrainState`, whose `params` the one or two functions are given.
 
-    If the state has a field `batch_stats`, pass it in the batch. Where `aux` is a dict with that
-    key, as `apply(..., mutable="batch_stats")` gives, the step writes it back to the state, unless
-    it is not finite or is of another structure.
+    If the state has a field `batch_stats`, pass it in the batch, and return the new statistics
+    anywhere in `aux`. The step writes them to the state, unless they are not finite. If `aux` holds
+    several trees of that structure, it takes the one under the key `"batch_stats"`.
 
     Returns:
         `step(state, *batch) -> (state, losses)`, and then `aux` with `has_aux`.
@@ -115,11 +114,19 @@ def adjust_scale(scaler: DynamicScale, opt_state: optax.OptState) -> DynamicScal
 
 
 def _new_statistics(state: Any, aux: Any) -> dict[str, Any]:
-    if not (hasattr(state, _STATS) and isinstance(aux, Mapping) and _STATS in aux):
+    old = getattr(state, _STATS, None)
+    structure = jax.tree.structure(unfreeze(old))
+
+    def is_like(node: Any) -> bool:
+        return isinstance(node, Mapping) and jax.tree.structure(unfreeze(node)) == structure
+
+    if isinstance(aux, Mapping) and _STATS in aux:
+        aux = aux[_STATS]
+    found = [pair for pair in jax.tree.leaves_with_path(aux, is_leaf=is_like) if is_like(pair[1])]
+    found = [pair for pair in found if jax.tree_util.DictKey(_STATS) in pair[0]] or found
+    if len(found) != 1:
         return {}
-    old, new = getattr(state, _STATS), aux[_STATS]
-    if not operator.eq(*(jax.tree.structure(unfreeze(x)) for x in (old, new))):
-        return {}
+    new = found[0][1]
     new = jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))
     return {_STATS: optax.tree.where(jax.numpy.isfinite(squared_norm(new)), new, old)}
 

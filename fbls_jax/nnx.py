@@ -166,6 +166,16 @@ def make_step(
     """
     given = loss_fn, encoder_fn, heads_fn, model, optimizer
     *fns, model, optimizer = (x for x in given if x is not None)
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}: pass nnx.Optimizer(model, tx, wrt=...)."
+        )
+    evaluating = [
+        (module, flag)
+        for _, module in nnx.iter_modules(model)
+        for flag in ("deterministic", "use_running_average")
+        if getattr(module, flag, None) is True
+    ]
     functions = Model.of(fns, has_aux, task_mask_fn, jacrev)
     graph, state = nnx.split((model, optimizer))
     nodes, structure = jax.tree.flatten(state, is_leaf=_is_variable)
@@ -192,6 +202,11 @@ def make_step(
     )
 
     def step(*batch: Any, **keywords: Any) -> Any:
+        if not all(getattr(module, flag) for module, flag in evaluating):
+            raise ValueError(
+                "The step was made in evaluation mode and keeps it, but the model is now in "
+                "training mode. Call model.train() before make_step."
+            )
         values = [variable.get_raw_value() for variable in variables]
         values, outputs = compiled(values, *batch, **keywords)
         for variable, value in zip(variables, values, strict=True):

@@ -178,6 +178,7 @@ def test_census_has_the_right_labels_and_no_leaks(tmp_path, name, save):
         (lambda text: "0, " + text.replace("\n", "\n0, "), "43 columns.*row numbers"),
         (lambda text: "0, 0, " + text.replace("\n", "\n0, 0, "), "44 columns"),
         (lambda text: "Census, 1995\n\n" + text, "Remove any title"),
+        (lambda text: "Census" + "," * 41 + "\n" + text, "Remove it if it is a title"),
         (lambda text: "", "No columns"),
     ],
 )

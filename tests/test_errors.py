@@ -24,6 +24,7 @@ def trace(tx, **kwargs):
     ("make", "message"),
     [
         (lambda: fb.fbls(0), "num_tasks=0 is not a positive integer"),
+        (lambda: fb.fbls(1e-3), "takes no learning rate"),
         (lambda: fb.fbls(2, 1e-3), "schedule=0.001 is not a function"),
         (lambda: fb.fbls(2, weight_decay=-1), "weight_decay=-1 is out of range"),
         (lambda: fb.fbls(2, lambda step: 0.0), "the schedule's peak"),

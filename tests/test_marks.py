@@ -187,6 +187,40 @@ def test_linen_statistics_and_dropout_on_both_sides_of_the_mark():
     assert last.sum() < 0.8 * expected[0].sum()
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda old, new: new,
+        lambda old, new: (X, {"batch_stats": new}),
+        lambda old, new: {"before": old, "updates": {"batch_stats": new}},
+    ],
+)
+def test_linen_statistics_are_found_anywhere_in_aux(wrap):
+    def losses(params, stats):
+        return (params["x"] - 1) ** 2, wrap(stats, {"mean": stats["mean"] + 1})
+
+    tx = optax.chain(fb.min_norm(2), optax.sgd(0.1))
+    variables = {"params": {"x": jnp.zeros(2)}, "batch_stats": {"mean": jnp.ones(())}}
+    state = State.create(apply_fn=None, tx=tx, **variables)
+    state, _, _ = fb.linen.make_step(losses, has_aux=True)(state, state.batch_stats)
+    assert state.batch_stats == {"mean": 2}
+
+
+def test_slips_with_nnx_name_the_remedy():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    model = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
+    with pytest.raises(TypeError, match=r"use fb\.nnx\.make_step"):
+        fb.make_step(abs, model, optimizer)
+    with pytest.raises(TypeError, match=r"pass nnx\.Optimizer"):
+        fb.nnx.make_step(abs, model, TX)
+    model.eval()
+    step = fb.nnx.make_step(lambda m: m(Y).mean(0), model, optimizer)
+    model.train()
+    with pytest.raises(ValueError, match=r"model\.train\(\) before make_step"):
+        step()
+
+
 def test_nnx_module_with_a_mark():
     nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
 

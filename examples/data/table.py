@@ -66,6 +66,8 @@ def read_table(path: Path, columns: Sequence[str], numeric: Collection[str]) -> 
                 f"{len(columns)}. Remove any title and any other column, such as row numbers, or "
                 f"give it the header {','.join(columns)}"
             )
+        if "" in first:
+            raise ValueError(f"line {cells.index[0]} has an empty cell. Remove it if it is a title")
     table = cells.set_axis(list(columns), axis=1)
     for name in columns:
         check_cells(table[name], table[name] != "", "a value")

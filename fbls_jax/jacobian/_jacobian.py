@@ -24,7 +24,8 @@ Latent = list[jax.Array]
 
 _MISUSE = (
     "A Jacobian is not a gradient: only fb.fbls, fb.multitask or a chain that starts with "
-    "fb.min_norm can take one. To clip first, pass fbls(clip=...). For optax.partition, "
+    "fb.min_norm can take one. To keep your optimiser, use fb.multitask(fb.balance_tasks(T), "
+    "optimiser). To clip first, pass fbls(clip=...). For optax.partition, "
     "optax.masked or freezing, pass fbls(multipliers=...) or fbls(optimizer=...). For "
     "optax.MultiSteps use fb.microbatched. fbls already skips steps that are not finite, as "
     "optax.apply_if_finite would. In your own chain, put all these after fb.min_norm. Create the "

@@ -142,7 +142,8 @@ def _as_arrays(params: Any) -> Any:
         if not (hasattr(leaf, "dtype") or isinstance(leaf, float)) or not _inexact(leaf):
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} is {getattr(leaf, 'dtype', repr(leaf))}, "
-                "which has no gradient. Keep only float arrays in params; close over the rest."
+                "which has no gradient. Keep only float arrays in params; close over the rest. "
+                "For a TrainState, use fb.linen.make_step."
             )
     return jax.tree.map(jnp.asarray, params)
 

@@ -137,8 +137,9 @@ def _searches(state: optax.OptState) -> list[ScaleByLatentLinesearchState]:
 def _check_inputs(state: Any, params: Any, search: Any) -> None:
     if not isinstance(state, MultitaskState):
         raise TypeError(
-            f"The state is a {type(state).__name__}, not a MultitaskState. If it comes from a "
-            "checkpoint, pass it through fb.upgrade_state(saved, tx, params)."
+            f"The state is a {type(state).__name__}, not a MultitaskState. If it is a checkpoint "
+            "of this optimiser, pass it through fb.upgrade_state(saved, tx, params). If it is "
+            "another's, such as Adam's, start again from tx.init(params)."
         )
     if params is None:
         raise ValueError("params=None: call tx.update(jac, opt_state, params).")
