@@ -79,10 +79,13 @@ def as_on_an_accelerator(*args, default, **_):
     return default(*args)
 
 
+def imitating():
+    return jax.lax.platform_dependent is as_on_an_accelerator
+
+
 def for_device(cpu, accelerator):
     """A tolerance for `fbls`, whose Newton–Schulz turns are in bfloat16 on an accelerator."""
-    imitated = jax.lax.platform_dependent is as_on_an_accelerator
-    return accelerator if imitated or jax.default_backend() != "cpu" else cpu
+    return accelerator if imitating() or jax.default_backend() != "cpu" else cpu
 
 
 def assert_close(actual, expected, tolerance=1e-5):

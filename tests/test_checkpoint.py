@@ -35,6 +35,7 @@ def restore(path):
         return checkpointer.restore(path, fresh())
 
 
+@pytest.mark.skipif(problem.for_device(False, True), reason="Each process picks its own kernels")
 def test_run_resumed_in_a_new_process_is_the_same(tmp_path):
     save(tmp_path / "first", advance(fresh(), 0, 37))
     subprocess.run([sys.executable, "-m", "tests.test_checkpoint", tmp_path], check=True)

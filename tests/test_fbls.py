@@ -68,7 +68,7 @@ def test_task_that_reaches_zero_does_not_hold_back_the_other():
         return [fit[0], jax.nn.relu(fit[1] - 0.2)]
 
     params, _, log = problem.train(TX, PARAMS, BATCHES, heads=heads)
-    assert not log["losses"][1][-20:].any()
+    assert jnp.count_nonzero(log["losses"][1][-20:]) <= problem.for_device(0, 2)
     assert problem.losses_of(params, HELD_OUT)[0] < 1.2 * changed()[0]
 
 

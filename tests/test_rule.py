@@ -248,6 +248,7 @@ def test_a_ragged_product_counts_as_a_use_of_its_weights():
     assert multiplications(jax.lax.ragged_dot, x, experts, groups) == 32 * 8 * 4
 
 
+@pytest.mark.skipif(problem.imitating(), reason="It checks the choice of route")
 def test_an_accelerators_bfloat16_route_gives_the_polar_factor():
     x = RNG.normal(size=(24, 40)).astype("f")
     whole = jax.jit(lambda x: orthogonalize([Layout.guess(x.shape)], [24], [x], [jnp.ones(())]))

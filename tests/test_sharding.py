@@ -46,7 +46,8 @@ def test_only_the_gradient_and_small_sums_cross_devices(make, mode):
     assert_close(params, on_one_device(tx, 40), 1e-3)
     kinds, sizes = zip(*traffic(program), strict=True)
     assert set(kinds) == {"all-reduce"}
-    assert sum(size for size in sizes if size > 3 * 3) == optax.tree.size(PARAMS)
+    trials = (4 * 3, 30 * 3) if problem.imitating() else ()  # The losses of all of them at once.
+    assert sum(n for n in sizes if n > 3 * 3 and n not in trials) == optax.tree.size(PARAMS)
 
 
 @pytest.mark.parametrize("mode", ["explicit", "shard_map"])
