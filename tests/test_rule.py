@@ -96,6 +96,17 @@ def test_a_gradient_in_few_directions_is_whitened_in_blocks_of_any_size(side):
     assert (strong.T @ steps).std() < 3 * steps.std()  # Adam has √(side / 2) times.
 
 
+def test_a_narrow_matrix_moves_its_features_as_far_in_three_blocks_as_in_one():
+    def move(width):
+        rng, strengths = np.random.default_rng(0), np.geomspace(1, 1e-3, 16)[:, None]
+        inputs, outputs = np.float32(strengths * rng.normal(size=(2, 16, width)))
+        grads = inputs.T @ rng.normal(size=(96, 16, 16)).astype("f") @ outputs
+        steps = directions(fb.scale_by_matrix_adam(), grads)[32:] / width**0.5
+        return (inputs @ steps).std() / inputs.std()
+
+    assert move(384) == pytest.approx(move(128), rel=0.2)
+
+
 def step_of(layer, params, rows):
     """The third direction, for a loss whose gradients are given and a batch of `rows`."""
     tx, grads = fb.scale_by_matrix_adam(), np.random.default_rng(0).normal(size=(3, *params.shape))

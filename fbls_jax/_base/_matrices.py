@@ -71,6 +71,11 @@ class Layout(NamedTuple):
         return self.long > _constants.LONGEST_ASPECT * max(self.short, _constants.BLOCK)
 
     @property
+    def blocks(self) -> tuple[int, ...]:
+        """For each axis of `shape`, the blocks into which a rotation would cut it."""
+        return tuple(-(-n // _constants.BLOCK) for n in self.shape)
+
+    @property
     def usual_size(self) -> float:
         """The deviation of the entries after a usual start."""
         return max(self.short if self.is_table else self.long, 1) ** -0.5

@@ -152,7 +152,10 @@ def scale_by_matrix_adam(
             found = on_any_mesh(even, found, [1 - traits[i].narrowness for i in mixed], like=found)
         for i, u in zip(mixed, found, strict=True):
             gain = min(max(rows[i] / _constants.SMALL_BATCH, 1) ** 0.25, _constants.LARGEST_GAIN)
-            steps[i] = once(gain ** (1 - traits[i].narrowness)).astype(u.dtype) * u
+            # Each block of a narrow matrix's inputs moves the same few features, so k blocks move
+            # them √k times as far as one would. The inputs have at least the shorter side's blocks.
+            share, narrowness = min(shapes[i].blocks[1:]) ** -0.5, traits[i].narrowness
+            steps[i] = once(gain ** (1 - narrowness) * share**narrowness).astype(u.dtype) * u
 
         # Biases that outrun small matrices switch off whole layers of ReLUs.
         ramp = once(jnp.minimum((age + 1) / longest, 1))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fbls_jax._base import _constants
 from fbls_jax._base._matrices import Layout, merge, split
 from fbls_jax._base._trees import map_stacked, matmul
 
@@ -32,7 +31,7 @@ def init_sides(layout: Layout, dtype: jnp.dtype) -> Sides:
     """The identity basis."""
     sides = {}
     for name, axis in _AXES.items():
-        blocks = -(-layout.shape[axis] // _constants.BLOCK)
+        blocks = layout.blocks[axis]
         identity = jnp.eye(-(-layout.shape[axis] // blocks), dtype=dtype)
         basis = jnp.tile(identity, (layout.shape[0] * blocks, 1, 1))
         sides[name] = Side(jnp.zeros_like(basis), basis)
