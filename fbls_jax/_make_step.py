@@ -75,7 +75,7 @@ class Model(NamedTuple):
     jacrev: bool
 
     @classmethod
-    def of(cls, fns: Sequence[Any], *options: Any) -> "Model":
+    def of(cls, fns: Sequence[Any], *options: Any) -> Model:
         """From one loss function, or from an encoder and heads. `None` stands for no function."""
         fns = [fn for fn in fns if fn is not None]
         if not 1 <= len(fns) <= 2 or not callable(fns[-1]):

@@ -115,7 +115,7 @@ class _Memory2(NamedTuple):
     loss_jitter: jax.Array
 
     @classmethod
-    def like(cls, memory: SearchMemory) -> "_Memory2":
+    def like(cls, memory: SearchMemory) -> _Memory2:
         one, losses = memory.ceiling, memory.last_losses
         return cls(one, one, one, one > 0, losses, losses)
 

@@ -1,7 +1,7 @@
 """Steps with Flax Linen's `TrainState`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import optax
@@ -18,19 +18,18 @@ from fbls_jax.jacobian._restrict import restrict
 from fbls_jax.search._backtracking import SearchStatus
 from fbls_jax.transforms._diagnostics import diagnostics
 
-_State = TypeVar("_State", bound=TrainState)
 _STATS = "batch_stats"
 
 
-def apply_jacobian(
-    state: _State,
+def apply_jacobian[State: TrainState](
+    state: State,
     jacobian: Jacobian,
     *,
     task_mask: Any = None,
     search: bool | None = None,
     extra_args: Mapping[str, Any] | None = None,
     **fields: Any,
-) -> _State:
+) -> State:
     """The counterpart of `state.apply_gradients`, for a Jacobian.
 
     Args:

@@ -18,8 +18,5 @@ jobs:
           fetch-depth: 0  # The tests read earlier releases from the history.
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2  # .ci/versions fetches a newer Python with it.
-        with:
-          init-shell: none
+          python-version-file: .python-version
       - run: bash .ci/run

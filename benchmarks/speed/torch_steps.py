@@ -93,7 +93,7 @@ class Step:
         # `contiguous` would keep the strides of an image with one channel, which fit both layouts.
         return tensor.movedim(-1, 1).clone(memory_format=self.layout)
 
-    def __call__(self) -> "Step":
+    def __call__(self) -> Step:
         x, y = next(self.batches)
         self.optimizer.zero_grad()
         self.backward(self.model, self.model.encoder(x), y)

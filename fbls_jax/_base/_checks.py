@@ -25,7 +25,7 @@ def check_range(
         valid = (low < value if open_low else low <= value) and (
             value < high if open_high else value <= high
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         valid = False
     if not valid:
         interval = f"{'(' if open_low else '['}{low}, {high}{')' if open_high else ']'}"

@@ -1,7 +1,7 @@
 """The cycle of a run: every step updates, and the steps that search also refresh."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import optax
@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from fbls_jax._base import _constants
 from fbls_jax._base._trees import any_nonzero, as_prefix, keep_if
 
-_State = TypeVar("_State")
 Due = bool | jax.Array | None  # `None` comes from a chain that has no cycle, and means every step.
 
 
@@ -19,7 +18,7 @@ def is_due(count: ArrayLike, search_every: ArrayLike) -> Any:
     return (count < _constants.FIRST_SEARCHES) | (count % search_every == 0)  # type: ignore[operator]
 
 
-def when(due: Due, refresh: Callable[[_State], _State], state: _State) -> _State:
+def when[State](due: Due, refresh: Callable[[State], State], state: State) -> State:
     """`refresh(state)` if it is due, or else `state`. Only a traced `due` costs a branch."""
     if isinstance(due, jax.Array):
         return jax.lax.cond(due, refresh, lambda state: state, state)

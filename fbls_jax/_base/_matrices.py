@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     shape: tuple[int, int, int]
 
     @classmethod
-    def guess(cls, shape: Sequence[int]) -> "Layout":
+    def guess(cls, shape: Sequence[int]) -> Layout:
         """A short first axis of three is a stack. Any other array gives the squarest matrix.
 
         That joins the axes that belong together in attention and convolution kernels.
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
         return cls(order, (1, *max(cuts, key=min)))
 
     @classmethod
-    def stated(cls, shape: Sequence[int], axes: Any, name: str) -> "Layout":
+    def stated(cls, shape: Sequence[int], axes: Any, name: str) -> Layout:
         """From `optax.contrib.MuonDimensionNumbers`. `None` makes the array a vector."""
         if axes is None:
             return cls(tuple(range(len(shape))), (1, 1, math.prod(shape)))
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
             groups = [i for i in range(len(shape)) if i not in sides[0] + sides[1]], *sides
             order = tuple(i for group in groups for i in group)
             np.empty([0] * len(shape)).transpose(order)
-        except (IndexError, ValueError):
+        except IndexError, ValueError:
             raise ValueError(
                 f"weight_dimension_numbers gives {axes} for params{name}, of shape {tuple(shape)}: "
                 "name distinct axes that it has, or pass None for a vector."

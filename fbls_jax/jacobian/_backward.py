@@ -112,7 +112,7 @@ def _apply(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
     kept = _zeros.keeps_zero(eqn, zero)
     values = [arg.value if isinstance(arg, _Constant) else None for arg in args]
     if not live:
-        return list(map(_Constant, bind(eqn, *values), kept))
+        return list(map(_Constant, bind(eqn, *values), kept, strict=True))
     if name == "div" and live == [0] and isinstance(values[1], jax.Array) and values[1].ndim <= 1:
         # A mean over no rows has no gradient. The loss itself shows that it divided by zero.
         values[1] = jnp.where(values[1] == 0, jnp.inf, values[1])

@@ -62,7 +62,7 @@ class Owned:
         """Whether all of it is one task's."""
         return not self.mixture and len(self.tasks) == 1
 
-    def filled(self) -> "Owned":
+    def filled(self) -> Owned:
         """The same gradients, with zeros given to a neighbour where that simplifies the owner."""
         return dataclasses.replace(self, owner=compact(self.owner, fill=True))
 
@@ -89,7 +89,7 @@ class Owned:
         """Σₜ weights[t]·gradient[t]. A weight of zero removes even a NaN."""
         return scaled(self.scales(weights), widen(self.value))
 
-    def dots(self, tangent: jax.Array) -> "Owned":
+    def dots(self, tangent: jax.Array) -> Owned:
         """The inner product with `tangent`, as a vector whose entries keep their owners."""
         return Owned(_dots(self.value, tangent, self.owner.shape), self.owner.ravel(), self.mixture)
 
@@ -112,12 +112,12 @@ class Stack:
     def weighted(self, weights: jax.Array) -> jax.Array:
         return _weighted_sum(_take(weights, np.array(self.tasks)), self.value)
 
-    def masked(self, present: jax.Array) -> "Stack":
+    def masked(self, present: jax.Array) -> Stack:
         """With zeros for the absent tasks, whose NaN a weight of zero would not remove."""
         own = _take(present, np.array(self.tasks))
         return Stack(_gram.without_masked(self.value, own), self.tasks)
 
-    def simplified(self) -> "Owned | Stack":
+    def simplified(self) -> Owned | Stack:
         """Makes owners of a vector's entries, such as the rows' losses under masked means.
 
         What follows from each entry then runs once, rather than once for each task.

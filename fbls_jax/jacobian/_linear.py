@@ -99,7 +99,8 @@ def _terms(eqn: core.JaxprEqn, args: list[Any], operand: int, block: Owned) -> S
         axes = [side[list(contracted[operand]).index(axes[0])] for side in contracted]
     elif name != "reduce_sum":
         return None
-    (terms,) = jax.vmap(lambda *xs: bind(eqn, *map(jnp.expand_dims, xs, axes)), axes)(*args)
+    each = jax.vmap(lambda *xs: bind(eqn, *map(jnp.expand_dims, xs, axes, strict=True)), axes)
+    (terms,) = each(*args)
     if not block.mixture:
         return Stack(terms, tuple(block.owner.ravel().tolist()))
     shares = block.shares().reshape(len(block.tasks), -1)

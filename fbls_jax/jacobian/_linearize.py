@@ -219,7 +219,7 @@ def _linearize(
         if latent:
             return rows[len(latent) :]
         whole, _ = find_rows(heads_vjp, values, 0, reads_latent)
-        return list(map(prepared, whole, jax.tree.leaves(params)))
+        return list(map(prepared, whole, jax.tree.leaves(params), strict=True))
 
     jacobian = Jacobian(
         losses=losses if axis_name is None else total(jax.tree.map(lambda x: x * share, losses)),
@@ -232,7 +232,7 @@ def _linearize(
         constants=constants,
         encoder_vjp=encoder_vjp,
         heads_vjp=lambda weights, masked: pull(local(weights), masked),
-        latent_rows=list(map(prepared, rows, latent)),
+        latent_rows=list(map(prepared, rows, latent, strict=True)),
         head_rows=head_rows,
         reads_latent=reads_latent,
     )

@@ -1,7 +1,7 @@
 """Cutting an ordinary loss function in two where it calls `shared`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -11,10 +11,9 @@ from fbls_jax._base._programs import equations, within
 from fbls_jax.jacobian._programs import CALLS, bind, body, interpret
 
 _NAME = "fbls_jax.shared"
-_Latent = TypeVar("_Latent")
 
 
-def shared(z: _Latent) -> _Latent:
+def shared[Z](z: Z) -> Z:
     """Marks the latent inside a loss function, or inside a module that it calls.
 
     `make_step` and `linearize_losses` then treat all that leads to `z` as the encoder and the rest

@@ -48,7 +48,7 @@ def joined(eqn: core.JaxprEqn, owners: Sequence[np.ndarray]) -> np.ndarray:
     axis = eqn.params["dimension"]
     common = np.broadcast_shapes(*(_resized(o.shape, axis, 1) for o in owners))
     shapes = [_resized(common, axis, shape(var)[axis]) for var in eqn.invars]
-    return np.concatenate(list(map(np.broadcast_to, owners, shapes)), axis)
+    return np.concatenate(list(map(np.broadcast_to, owners, shapes, strict=True)), axis)
 
 
 def moved(eqn: core.JaxprEqn, operand: int, owner: np.ndarray) -> list[np.ndarray] | None:
@@ -72,7 +72,7 @@ def moved(eqn: core.JaxprEqn, operand: int, owner: np.ndarray) -> list[np.ndarra
             return [np.flip(owner, params["dimensions"])]
         case "slice":
             steps = params["strides"] or [1] * len(before)
-            cuts = map(slice, params["start_indices"], params["limit_indices"], steps)
+            cuts = map(slice, params["start_indices"], params["limit_indices"], steps, strict=True)
             return [owner[tuple(c if owner.shape[a] > 1 else np.s_[:] for a, c in enumerate(cuts))]]
     axes = [a for axis in varying(owner) if (a := _moved_axis(eqn, operand, axis)) is not None]
     if len(axes) == len(varying(owner)):

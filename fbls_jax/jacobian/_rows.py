@@ -28,7 +28,7 @@ class Rows:
             return self.blocks[0].tasks
         return tuple(sorted({task for block in self.blocks for task in block.tasks}))
 
-    def merged(self) -> "Rows":
+    def merged(self) -> Rows:
         """Adds up the blocks that have the same owners, or that fill each other's zeros."""
         if len(self.blocks) < 2:
             return self
@@ -68,7 +68,7 @@ class Rows:
         zeros = jnp.zeros_like(like)
         return jnp.stack([total(parts[task]) if task in parts else zeros for task in tasks])
 
-    def masked(self, present: jax.Array) -> "Rows":
+    def masked(self, present: jax.Array) -> Rows:
         """Makes sure that a weight of zero for an absent task removes even a NaN."""
         return Rows(tuple(b.masked(present) if isinstance(b, Stack) else b for b in self.blocks))
 

@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
     num_trials: jax.Array
     status: jax.Array
 
-    def marked(self, status: SearchStatus | jax.Array, where: jax.Array | bool) -> "Outcome":
+    def marked(self, status: SearchStatus | jax.Array, where: jax.Array | bool) -> Outcome:
         """With `status`, if `where` is true."""
         return self._replace(status=jnp.where(where, jnp.int32(status), self.status))
 
@@ -138,6 +138,6 @@ def trials_at_once(losses_at: Callable[..., Any], size: jax.Array, most: int) ->
     width = max(1, min(most, _ENTRIES_PER_WAIT // max(entries(losses_at, size), 1)))
     try:
         jax.eval_shape(jax.vmap(losses_at), jnp.full(width, size))
-    except (NotImplementedError, ValueError):  # Such as a callback, which need not support `vmap`.
+    except NotImplementedError, ValueError:  # Such as a callback, which need not support `vmap`.
         width = 1
     return {"cpu": 1, "default": width}

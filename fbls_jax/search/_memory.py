@@ -36,7 +36,7 @@ class SearchMemory(NamedTuple):
     loss_jitter: jax.Array
 
     @classmethod
-    def init(cls, num_tasks: int, dtype: Any, looks_trained: Any = None) -> "SearchMemory":
+    def init(cls, num_tasks: int, dtype: Any, looks_trained: Any = None) -> SearchMemory:
         """No slack and no limit: the first search is Armijo's own."""
         ones = (jnp.ones((), dtype) for _ in range(3))
         zeros = (jnp.zeros(num_tasks, dtype) for _ in range(2))
@@ -46,7 +46,7 @@ class SearchMemory(NamedTuple):
         """How far each loss may miss Armijo's bound."""
         return _constants.SLACK * self.loss_jitter
 
-    def observe(self, losses: jax.Array, mask: jax.Array) -> "SearchMemory":
+    def observe(self, losses: jax.Array, mask: jax.Array) -> SearchMemory:
         """Takes in a step's losses. A loss of exactly zero is taken for a batch without labels."""
         seen = mask & (losses != 0)
         change = jnp.abs(losses - self.last_losses)
@@ -56,7 +56,7 @@ class SearchMemory(NamedTuple):
             loss_jitter=jnp.where(seen & (self.last_losses != 0), jitter, self.loss_jitter),
         )
 
-    def revised(self, room: jax.Array, overshoots: jax.Array) -> "SearchMemory":
+    def revised(self, room: jax.Array, overshoots: jax.Array) -> SearchMemory:
         """Given the radius over the move of a step at the ceiling, and whether that step failed."""
         cut, rise = _constants.LARGEST_CUT, _constants.LARGEST_RISE
         limit = self.limit * jnp.where(overshoots, cut, rise**cut)
@@ -65,7 +65,7 @@ class SearchMemory(NamedTuple):
         ceiling = jnp.clip(ceiling, _constants.LOWEST_CEILING, limit).astype(limit.dtype)
         return self._replace(limit=limit, ceiling=ceiling)
 
-    def after(self, outcome: Outcome, last_status: jax.Array, peak: jax.Array) -> "SearchMemory":
+    def after(self, outcome: Outcome, last_status: jax.Array, peak: jax.Array) -> SearchMemory:
         """Sets the size below every one that a search refused, and to zero if it ran no trial."""
         size = jnp.minimum(jnp.where(peak > 0, outcome.step_size / peak, jnp.inf), self.ceiling)
         failed = (outcome.status == SearchStatus.NOT_DESCENT) & (peak > 0)

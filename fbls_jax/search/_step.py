@@ -49,7 +49,7 @@ class Step(NamedTuple):
         task_mask: Any,
         memory: SearchMemory,
         pretrained: bool | None,
-    ) -> "Step":
+    ) -> Step:
         given = task_mask_vector(task_mask, jac.num_tasks, jac.losses)
         present = jnp.ones(jac.num_tasks, bool) if given is None else given
         mask, sound = without_absent(present, jnp.isnan(jac.values))

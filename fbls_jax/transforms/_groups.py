@@ -66,6 +66,6 @@ def scale_by_multipliers(multipliers: Any | Callable[[Any], Any]) -> optax.Gradi
                 f"multipliers is not a tree prefix of params: {str(error)[:300]} Give a number for "
                 "every part, 1 for those to leave as they are."
             ) from None
-        return structure.unflatten(map(scale_part, jax.tree.leaves(factors), parts))
+        return structure.unflatten(map(scale_part, jax.tree.leaves(factors), parts, strict=True))
 
     return optax.stateless(scale)

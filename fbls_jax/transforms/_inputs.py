@@ -86,7 +86,7 @@ class Tasks(NamedTuple):
         task_mask: Any,
         losses: Any,
         space: Space = "latent",
-    ) -> "Tasks":
+    ) -> Tasks:
         jacobian = as_jacobian(updates)
         if jacobian is None:
             _check_stacked(updates, params, num_tasks)
@@ -101,7 +101,7 @@ class Tasks(NamedTuple):
             penalty |= latent_free(jacobian)
         return cls(jacobian, updates, named, losses, mask, penalty, mask is not None)
 
-    def without(self, out: jax.Array, thoroughly: bool) -> "Tasks":
+    def without(self, out: jax.Array, thoroughly: bool) -> Tasks:
         """With more tasks masked."""
         mask = ~out if self.mask is None else self.mask & ~out
         return self._replace(mask=mask, guarded=self.guarded or thoroughly)

@@ -51,7 +51,7 @@ def orthogonalize(
     """
     stacks = [layout.stack(x) for layout, x in zip(layouts, arrays, strict=True)]
     axes = [1 if x.shape[1] <= x.shape[2] else 2 for x in stacks]
-    blocks = list(map(split, stacks, axes, most_rows))
+    blocks = list(map(split, stacks, axes, most_rows, strict=True))
     polar = map_stacked(
         _polar, [(x, jnp.full(len(x), w)) for x, w in zip(blocks, weights, strict=True)]
     )

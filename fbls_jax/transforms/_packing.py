@@ -64,7 +64,7 @@ class MultitaskState(NamedTuple):
     skipped_in_a_row: Any
     stores: dict[str, jax.Array] | None = None
 
-    def unpacked(self) -> "MultitaskState":
+    def unpacked(self) -> MultitaskState:
         """The same state with every array in its own field, and no `stores`."""
         if self.stores is None:
             return self

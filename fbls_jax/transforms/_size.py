@@ -81,7 +81,9 @@ def scale_by_initial_size(
         return [guess if stated.is_vector else stated for stated, guess in both]
 
     def init_fn(params: optax.Params) -> ScaleByInitialSizeState:
-        sizes = store_rows(list(map(_measure, shapes(params), jax.tree.leaves(params))))
+        sizes = store_rows(
+            list(map(_measure, shapes(params), jax.tree.leaves(params), strict=True))
+        )
         return ScaleByInitialSizeState(sizes, jnp.zeros((), jnp.int32))
 
     def refresh_fn(updates: Any, state: Any, params: Any, **extra_args: Any) -> Any:

@@ -33,13 +33,13 @@ class GradientHistory(NamedTuple):
     turn: jax.Array
 
     @classmethod
-    def init(cls, num_tasks: int, dtype: jnp.dtype) -> "GradientHistory":
+    def init(cls, num_tasks: int, dtype: jnp.dtype) -> GradientHistory:
         """An empty history."""
         vectors = (jnp.zeros(num_tasks, dtype) for _ in range(3))
         square = jnp.zeros((num_tasks, num_tasks), dtype)
         return cls._make([*vectors, jnp.ones(num_tasks, dtype), square, jnp.zeros((), jnp.int32)])
 
-    def observe_norms(self, norms: jax.Array, memory: ArrayLike) -> "GradientHistory":
+    def observe_norms(self, norms: jax.Array, memory: ArrayLike) -> GradientHistory:
         """Takes in the norms that are not zero. Each mean spans up to `memory` of them."""
         largest = _constants.LARGEST_NORM
         # Only the second gradient can show that the first was a spike.
@@ -54,7 +54,7 @@ class GradientHistory(NamedTuple):
 
     def observe(
         self, gramian: jax.Array, memory: ArrayLike, spacing: ArrayLike = 1
-    ) -> tuple["GradientHistory", jax.Array]:
+    ) -> tuple[GradientHistory, jax.Array]:
         """Takes in a Gram matrix that stands for `spacing` steps.
 
         Also returns the factor that normalises each gradient.
@@ -68,7 +68,7 @@ class GradientHistory(NamedTuple):
         )
         return new._replace(gramian=average), scales
 
-    def attend(self, present: jax.Array) -> "GradientHistory":
+    def attend(self, present: jax.Array) -> GradientHistory:
         """Counts a step, on which the tasks that are `present` had a gradient."""
         turn = optax.safe_increment(self.turn)
         memory = jnp.minimum(turn, _constants.PRESENCE_MEMORY).astype(self.presence.dtype)
