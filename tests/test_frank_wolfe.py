@@ -76,3 +76,10 @@ def test_mask_hides_a_task_that_is_not_finite(num_tasks):
     weights, _ = solve(gramian, mask=np.arange(num_tasks) > 0)
     np.testing.assert_allclose(weights, [0] + [1 / (num_tasks - 1)] * (num_tasks - 1))
     assert not solve(gramian, mask=np.zeros(num_tasks, bool))[0].any()
+
+
+@pytest.mark.parametrize("num_tasks", [200, 600])
+def test_rounding_in_long_sums_does_not_keep_the_solver_turning(num_tasks):
+    grads = np.random.default_rng(0).normal(size=(num_tasks, 2 * num_tasks)).astype("f")
+    _, info = solve(grads @ grads.T)
+    assert info.converged and info.iterations < 20

@@ -232,7 +232,7 @@ def _linearize(
         constants=constants,
         encoder_vjp=encoder_vjp,
         heads_vjp=lambda weights, masked: pull(local(weights), masked),
-        latent_rows=list(map(prepared, rows, latent, strict=True)),
+        latent_rows=list(map(prepared, rows[: len(latent)], latent, strict=True)),
         head_rows=head_rows,
         reads_latent=reads_latent,
     )

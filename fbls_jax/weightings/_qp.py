@@ -43,6 +43,7 @@ def solve_nonnegative_qp(
     size = len(vector)
     max_iterations = 20 + 4 * size if max_iterations is None else max_iterations
     eps = jnp.finfo(matrix.dtype).eps
+    rounding = eps * max(2, size**0.5 / 2)  # A sum's error grows as the root of its terms.
     diagonal = jnp.diag(matrix)
     usable = diagonal > 0 if mask is None else (diagonal > 0) & mask
     # A unit diagonal and a unit right-hand side make every tolerance relative.
@@ -73,7 +74,7 @@ def solve_nonnegative_qp(
         x = x + jnp.where(project, moves[1], moves[0])
 
         residual = b - matmul(q, x)
-        noise = 2 * eps * (jnp.abs(b) + matmul(jnp.abs(q), x))
+        noise = rounding * (jnp.abs(b) + matmul(jnp.abs(q), x))
         violated = jnp.where(x > 0, jnp.abs(residual), residual) > noise
         free = jnp.where(length == 1, (x > 0) | violated, free & ~blocked & ((x > 0) | ~project))
         damping = jnp.where(factored, state.damping, 8 * state.damping)
