@@ -1,8 +1,4 @@
-"""Coordinates in which a matrix's gradient is uncorrelated along each side, as in SOAP.
-
-A step's products have JAX's default precision, as had those that made the gradient. Only the
-refresh, whose errors would add up, asks for the highest.
-"""
+"""Coordinates in which a matrix's gradient is uncorrelated along each side, as in SOAP."""
 
 import functools
 from typing import Any, NamedTuple
@@ -44,7 +40,7 @@ def change_basis(layout: Layout, maps: dict[str, jax.Array], x: jax.Array) -> ja
     y = layout.stack(x)
     for name, blocks in maps.items():
         x_blocks = split(y, _AXES[name], blocks.shape[-1])
-        turned = blocks.mT @ x_blocks if name == "rows" else x_blocks @ blocks
+        turned = matmul(blocks.mT, x_blocks) if name == "rows" else matmul(x_blocks, blocks)
         y = merge(turned, _AXES[name], layout.shape)
     return layout.unstack(y, x.shape)
 
@@ -55,7 +51,7 @@ def rotate(layout: Layout, sides: Sides, gradient: jax.Array, rate: jax.Array) -
     new = {}
     for name, (covariance, basis) in sides.items():
         g = split(layout.stack(gradient), _AXES[name], basis.shape[-1])
-        change = (g @ g.mT if name == "rows" else g.mT @ g) - covariance
+        change = (matmul(g, g.mT) if name == "rows" else matmul(g.mT, g)) - covariance
         new[name] = Side(covariance + rate.astype(g.dtype) * change, basis)
     return new, change_basis(layout, {name: side.basis for name, side in sides.items()}, gradient)
 
