@@ -8,6 +8,7 @@ demo: .venv/examples.stamp
 
 # Most of the tests' time is compiling. A bare pytest, as in .ci/versions, runs optimised code.
 test: export XLA_FLAGS += --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true
+test: export XLA_FLAGS += --xla_cpu_parallel_codegen_split_count=1
 test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/test.stamp
 	$(BIN)/ruff check .
