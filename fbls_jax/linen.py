@@ -113,11 +113,13 @@ def adjust_scale(scaler: DynamicScale, opt_state: optax.OptState) -> DynamicScal
 
 
 def _new_statistics(state: Any, aux: Any) -> dict[str, Any]:
+    def structure(tree: Any) -> Any:
+        return jax.tree.structure(unfreeze(tree))
+
     old = getattr(state, _STATS, None)
-    structure = jax.tree.structure(unfreeze(old))
 
     def is_like(node: Any) -> bool:
-        return isinstance(node, Mapping) and jax.tree.structure(unfreeze(node)) == structure
+        return isinstance(node, Mapping) and structure(node) == structure(old)
 
     if isinstance(aux, Mapping) and _STATS in aux:
         aux = aux[_STATS]

@@ -27,6 +27,6 @@ def load(path: Path) -> tuple[Arrays, Arrays]:
     with rdBase.BlockLogs():
         molecules = list(map(Chem.MolFromSmiles, table.index))
     morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=_BITS)
-    bits = np.array([morgan.GetFingerprintAsNumPy(m) for m in molecules if m], np.float32)
+    bits = np.stack([morgan.GetFingerprintAsNumPy(m) for m in molecules if m]).astype(np.float32)
     labels, cut = labels[[m is not None for m in molecules]], len(bits) * 7 // 10
     return Arrays(bits[:cut], labels[:cut]), Arrays(bits[cut:], labels[cut:])

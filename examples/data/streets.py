@@ -36,7 +36,7 @@ def draw_scene(rng: np.random.Generator) -> list[np.ndarray]:
         labels[box], instances[box], disparity[box] = label, instance, (foot - horizon) * 2
         colors[box] = _COLORS[label] + rng.normal(0, 25, 3)
 
-    for label in rng.choice([_BUILDING, _VEGETATION], 4):
+    for label in rng.choice([_BUILDING, _VEGETATION], 4).tolist():
         stand(label, label, horizon + 1, rng.uniform(0.3, 1) * horizon, rng.uniform(15, 45))
     for number, nearness in enumerate(np.sort(rng.uniform(8, 28, rng.integers(1, 6)))):
         label, tall, wide = [(_CAR, 0.7, 1.3), (_PERSON, 1.0, 0.4)][rng.integers(2)]

@@ -77,7 +77,7 @@ def moved(eqn: core.JaxprEqn, operand: int, owner: np.ndarray) -> list[np.ndarra
     axes = [a for axis in varying(owner) if (a := _moved_axis(eqn, operand, axis)) is not None]
     if len(axes) == len(varying(owner)):
         sizes = [size if axis in axes else 1 for axis, size in enumerate(after)]
-        return [owner.squeeze().transpose(np.argsort(axes)).reshape(sizes)]
+        return [owner.squeeze().transpose(*np.argsort(axes)).reshape(sizes)]
     if name == "reshape" and params["dimensions"] is None:
         return _reshaped(owner, before, after)
     return None
