@@ -1,6 +1,5 @@
 """The chain element that chooses the step size by backtracking on every task's loss."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -89,8 +88,7 @@ def scale_by_latent_linesearch(
             steps, or with no `schedule` to a ninth over 1,800. With no latent, it holds for the
             last of the largest layers. `None` sets no limit.
         pretrained_radius: takes the place of `latent_radius` for trained weights. If it is given,
-            heads that do not look trained are spared what the radius takes off the step. Under
-            `multitask` the move is that of data which the update has not seen.
+            heads that do not look trained are spared what the radius takes off the step.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
             its decay.
@@ -159,7 +157,7 @@ def scale_by_latent_linesearch(
         trained = step.pretrained > 0
         straight, rises = _forecast(line, probe, first.losses, mask, slack)
         limit = radius.at(state.steps, trained)
-        spare = room(step.jacobian, limit, trained, line, probe, step.watched, step.coast)
+        spare = room(step.jacobian, limit, trained, line, probe, step.watched)
         early = (state.steps < _constants.FIRST_SEARCHES) & (peak < max_learning_rate)
         memory = memory.revised(jnp.where(straight, jnp.inf, spare), early & rises)
         memory = memory._replace(pretrained=step.pretrained)
@@ -174,7 +172,6 @@ def scale_by_latent_linesearch(
         task_mask: Any = None,
         search: Due = None,
         screened: bool = False,
-        coast_fn: Callable[[], optax.Updates] | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, ScaleByLatentLinesearchState]:
         jac = check_inputs(updates, params, jacobian, latent_model)
@@ -187,7 +184,7 @@ def scale_by_latent_linesearch(
         memory = state.memory or SearchMemory.init(num_tasks, dtype)
         multiplier = jnp.asarray(1 if schedule is None else schedule(state.steps), dtype)
         peak = jnp.asarray(max_learning_rate, dtype) * multiplier
-        step = Step.of(jac, updates, coast_fn, task_mask, memory, pretrained)
+        step = Step.of(jac, updates, task_mask, memory, pretrained)
         moving, finite = jnp.array(True), step.finite & jnp.isfinite(peak)
         if not screened:
             moving, finite = any_nonzero(updates), finite & jnp.isfinite(squared_norm(updates))

@@ -1,6 +1,5 @@
 """The limit on how far a step moves a network's features, as a fraction of their spread."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,6 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._cycle import when
 from fbls_jax._base._trees import add_scaled, squared_norm, widen
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
 from fbls_jax.jacobian._products import product_features
@@ -44,14 +42,8 @@ def room(
     line: Line,
     size: jax.Array,
     update: Any,
-    coast: Callable[[], Any] | None,
 ) -> jax.Array:
-    """The radius over the move of a step of this size.
-
-    A step moves the batch that it was fitted to several times as far as other data. Trained
-    features matter on other data, so a move past their radius is measured again along `coast()`,
-    the step of the earlier batches alone.
-    """
+    """The radius over the move of a step of this size."""
     least = jnp.where(trained, 0, _constants.LEAST_SPREAD).astype(size.dtype)
 
     @jax.jit
@@ -73,22 +65,11 @@ def room(
         ratios = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
         return ratios.max(where=jnp.isfinite(still), initial=0)
 
-    def along(size: jax.Array, update: Any) -> jax.Array:
-        after = features(add_scaled(jacobian.params, size, update))
-        changes = [widen(b) - widen(a) for a, b in zip(before, after, strict=True)]
-        return relative(_spreads(jacobian, changes))
-
-    def on_other_data(move: jax.Array) -> jax.Array:
-        earlier = coast()  # type: ignore[misc]
-        stretch = jnp.sqrt(squared_norm(update) / squared_norm(earlier))
-        other = along(size * stretch, earlier).astype(move.dtype)
-        return jnp.where(jnp.isfinite(stretch), jnp.minimum(move, other), move)
-
-    if jacobian.latent is None:
-        move = along(size, update)
-    else:
-        move = size * relative(_spreads(jacobian, line.velocity))
-    return radius / when(coast is not None and trained & (move > radius), on_other_data, move)
+    if jacobian.latent is not None:
+        return radius / (size * relative(_spreads(jacobian, line.velocity)))
+    after = features(add_scaled(jacobian.params, size, update))
+    changes = [widen(b) - widen(a) for a, b in zip(before, after, strict=True)]
+    return radius / relative(_spreads(jacobian, changes))
 
 
 def _spreads(jacobian: Jacobian, arrays: Latent) -> jax.Array:

@@ -1,7 +1,6 @@
 """The search's arguments, checked and made ready."""
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +22,6 @@ class Step(NamedTuple):
         updates: with the new heads spared the ceiling. It may be a `LatentUpdate`.
         on_params: the same on the parameters.
         watched: the part of that which the radius limits.
-        coast: computes the same part for a gradient of zero.
         pretrained: the share of the shared parameters that are treated as trained.
         mask: the tasks to test.
         absent: those that are left out since their loss is NaN.
@@ -34,7 +32,6 @@ class Step(NamedTuple):
     updates: Any
     on_params: optax.Updates
     watched: optax.Updates
-    coast: Callable[[], optax.Updates] | None
     pretrained: jax.Array
     mask: jax.Array
     absent: jax.Array
@@ -45,7 +42,6 @@ class Step(NamedTuple):
         cls,
         jac: Jacobian,
         updates: Any,
-        coast_fn: Any,
         task_mask: Any,
         memory: SearchMemory,
         pretrained: bool | None,
@@ -57,14 +53,13 @@ class Step(NamedTuple):
         finite = sound & jnp.isfinite(jac.values).all(where=mask)
         if isinstance(updates, LatentUpdate):  # The trials do not see the encoder's part.
             update, pulled = jac.pull_back(updates)
-            return cls(jac, updates, update, update, None, share, *tasks, finite & pulled)
+            return cls(jac, updates, update, update, share, *tasks, finite & pulled)
         heads = None
         if memory.looks_trained is not None:
             share, heads = treated_as_trained(memory.looks_trained, jac, pretrained)
         spared = scale_heads(updates, heads, jac, memory.limit / memory.ceiling)
-        coast = coast_fn and (lambda: scale_heads(coast_fn(), heads, jac, 0))
         watched, share = scale_heads(updates, heads, jac, 0), share.astype(memory.size.dtype)
-        return cls(jac, spared, spared, watched, coast, share, *tasks, finite)
+        return cls(jac, spared, spared, watched, share, *tasks, finite)
 
 
 def check_inputs(updates: Any, params: Any, jacobian: Any, latent_model: LatentModel) -> Jacobian:

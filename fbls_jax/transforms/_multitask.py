@@ -36,8 +36,7 @@ def multitask(
     `update` takes `task_mask=`, and `search=`, a Python bool that says whether this step searches
     and does the parts' `periodic` work. Left out, branches in the program decide that. The parts
     get the answer as `search=`, the tasks in the step as `task_mask=`, and `screened=True`, which
-    says that they need not look for a step to skip. The search also gets `coast_fn`, which
-    computes the optimiser's step for a gradient of zero.
+    says that they need not look for a step to skip.
 
     Args:
         weighting: `balance_tasks`, `min_norm` or `combine_tasks`.
@@ -103,15 +102,9 @@ def multitask(
 
         gradient, wide_params = jax.tree.map(widen, (gradient, params))
         step, directed = direct.update(gradient, state.optimizer, wide_params, **extra_args)
-
-        def coast_fn() -> optax.Updates:
-            zeros, plain = optax.tree.zeros_like(gradient), extra_args | {"search": False}
-            return direct.update(zeros, state.optimizer, wide_params, **plain)[0]
-
         searched = None
         if scale is not None:
-            extra = {**extra_args, "coast_fn": coast_fn}
-            step, searched = scale.update(step, state.search, params, **extra)
+            step, searched = scale.update(step, state.search, params, **extra_args)
         if isinstance(step, LatentUpdate):
             raise ValueError(
                 "pull_back=False leaves a LatentUpdate, which only a search with "
