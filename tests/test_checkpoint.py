@@ -1,5 +1,6 @@
 """The optimiser's state as a stored format."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,8 @@ def restore(path):
 @pytest.mark.skipif(problem.for_device(False, True), reason="Each process picks its own kernels")
 def test_run_resumed_in_a_new_process_is_the_same(tmp_path):
     save(tmp_path / "first", advance(fresh(), 0, 37))
-    subprocess.run([sys.executable, "-m", "tests.test_checkpoint", tmp_path], check=True)
+    env = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": jax.config.jax_default_matmul_precision}
+    subprocess.run([sys.executable, "-m", "tests.test_checkpoint", tmp_path], check=True, env=env)
     problem.assert_same_bits(restore(tmp_path / "second"), advance(fresh(), 0, 70))
 
 

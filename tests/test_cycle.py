@@ -85,7 +85,7 @@ def test_a_new_part_refreshes_on_the_steps_that_search(compiled):
     assert np.flatnonzero(carry[1].optimizer[0]["seen"]).tolist() == [*range(17), 31]
 
 
-def test_the_radius_of_trained_weights_is_for_data_that_the_update_has_not_seen():
+def test_the_radius_of_trained_weights_holds_on_the_steps_own_batch():
     """Each batch has inputs of its own, so momentum cannot move its latent, and a gradient does."""
 
     def losses(w, column):
@@ -102,5 +102,5 @@ def test_the_radius_of_trained_weights_is_for_data_that_the_update_has_not_seen(
         return fb.diagnostics(carry[1])["step_size"]
 
     # The gradient is z, so a step of η moves z by η of its spread.
-    assert ceiling(optax.chain) == pytest.approx(0.3 * 1.15**-0.75, rel=0.02)
-    assert ceiling(fb.multitask) == pytest.approx(1)
+    for join in optax.chain, fb.multitask:
+        assert ceiling(join) == pytest.approx(0.3 * 1.15**-0.75, rel=0.02)
