@@ -113,13 +113,11 @@ def adjust_scale(scaler: DynamicScale, opt_state: optax.OptState) -> DynamicScal
 
 
 def _new_statistics(state: Any, aux: Any) -> dict[str, Any]:
-    def structure(tree: Any) -> Any:
-        return jax.tree.structure(unfreeze(tree))
-
-    old = getattr(state, _STATS, None)
+    old: Any = getattr(state, _STATS, None)
+    structure: Any = jax.tree.structure(unfreeze(old))
 
     def is_like(node: Any) -> bool:
-        return isinstance(node, Mapping) and structure(node) == structure(old)
+        return isinstance(node, Mapping) and structure == jax.tree.structure(unfreeze(node))  # type: ignore[arg-type]
 
     if isinstance(aux, Mapping) and _STATS in aux:
         aux = aux[_STATS]

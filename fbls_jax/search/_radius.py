@@ -48,8 +48,6 @@ def room(
 
     @jax.jit
     def features(params: Any) -> Latent:
-        if jacobian.latent is not None:
-            return jacobian.encode(params)[0]
         found = product_features(jacobian.evaluate_whole, params)
         return [x for x in found if 2 * x.size > max(map(jnp.size, found))][-_LAYERS:]
 
@@ -58,18 +56,15 @@ def room(
     floors = [least**2 * float(x.size * jacobian.psum(1)) for x in before]
     still = jnp.maximum(_spreads(jacobian, before), jnp.array(floors))
 
-    def relative(moving: jax.Array) -> jax.Array:
-        if jacobian.latent is not None:  # A large array that stands still must hide nothing.
-            return jnp.sqrt(moving.sum() / jnp.where(moving.any(), still.sum(where=moving != 0), 1))
-        # A layer that was not finite before the step belongs to a masked task.
-        ratios = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
-        return ratios.max(where=jnp.isfinite(still), initial=0)
-
-    if jacobian.latent is not None:
-        return radius / (size * relative(_spreads(jacobian, line.velocity)))
+    if jacobian.latent is not None:  # A large array that stands still must hide nothing.
+        moving = _spreads(jacobian, line.velocity)
+        spread = jnp.where(moving.any(), still.sum(where=moving != 0), 1)
+        return radius / (size * jnp.sqrt(moving.sum() / spread))
     after = features(add_scaled(jacobian.params, size, update))
-    changes = [widen(b) - widen(a) for a, b in zip(before, after, strict=True)]
-    return radius / relative(_spreads(jacobian, changes))
+    moving = _spreads(jacobian, [widen(b) - widen(a) for a, b in zip(before, after, strict=True)])
+    # A layer that was not finite before the step belongs to a masked task.
+    ratios = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
+    return radius / ratios.max(where=jnp.isfinite(still), initial=0)
 
 
 def _spreads(jacobian: Jacobian, arrays: Latent) -> jax.Array:
