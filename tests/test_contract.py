@@ -17,7 +17,8 @@ LOSS_WEIGHTINGS = {
     "uncertainty": fb.weightings.uncertainty(),
     "dwa": fb.weightings.dwa(period=1),
     "famo": fb.weightings.famo(),
-    "smooth_tchebycheff": fb.weightings.smooth_tchebycheff(0.5, warmup_steps=2),
+    # It divides by the losses. Without a floor below zero, a fixed rate turns chaotic as they fall.
+    "smooth_tchebycheff": fb.weightings.smooth_tchebycheff(0.5, warmup_steps=2, min_losses=-1.0),
 }
 
 
