@@ -124,7 +124,7 @@ def fbls(
         max_learning_rate=max_learning_rate,
         max_backtracking_steps=_constants.TRIALS,
         latent_radius=_constants.RADIUS,
-        pretrained_radius=_constants.RADIUS,
+        pretrained_radius=_constants.PRETRAINED_RADIUS,
         pretrained=pretrained,
         schedule=warmup_schedule(schedule, warmup_steps),
     )

@@ -48,7 +48,7 @@ def test_fbls_can_be_rebuilt_from_public_parts():
             2,
             max_learning_rate=0.1,
             max_backtracking_steps=4,
-            latent_radius=0.3,
+            latent_radius=1.0,
             pretrained_radius=0.3,
             schedule=fb.warmup_schedule(cosine),
         ),

@@ -89,9 +89,9 @@ the rate enough for trained weights."""
 
 FIRST_SEARCHES = 16
 """The first steps all search, so that the rate is known before the warm-up ends."""
-RADIUS = 0.3
-"""Trained features survive steps that move them by this share of their spread. Random ones seldom
-move as far."""
+RADIUS, PRETRAINED_RADIUS = 1.0, 0.3
+"""Trained features survive steps that move them by the second share of their spread. A random
+ResNet's move further, and it memorises its data if they are held back."""
 LEAST_SPREAD = 0.02
 """Random features that are smaller than this have yet to grow, which the radius must not hinder.
 Those of a network of sines are 0.03 before its factor of 30."""

@@ -88,7 +88,9 @@ def scale_by_latent_linesearch(
             steps, or with no `schedule` to a ninth over 1,800. With no latent, it holds for the
             last of the largest layers. `None` sets no limit.
         pretrained_radius: takes the place of `latent_radius` for trained weights. If it is given,
-            heads that do not look trained are spared what the radius takes off the step.
+            heads that do not look trained are spared what the radius takes off the step. And
+            `latent_radius` then shrinks, as far as this, with the encoder's smallest matrix over a
+            usual start, or all the way with no latent.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
             its decay.
@@ -156,7 +158,7 @@ def scale_by_latent_linesearch(
             return outcome, memory
         trained = step.pretrained > 0
         straight, rises = _forecast(line, probe, first.losses, mask, slack)
-        limit = radius.at(state.steps, trained)
+        limit = radius.at(state.steps, trained, step.jacobian)
         spare = room(step.jacobian, limit, trained, line, probe, step.watched)
         early = (state.steps < _constants.FIRST_SEARCHES) & (peak < max_learning_rate)
         memory = memory.revised(jnp.where(straight, jnp.inf, spare), early & rises)

@@ -1,5 +1,6 @@
 """The limit on how far a step moves a network's features, as a fraction of their spread."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from fbls_jax._base import _constants
-from fbls_jax._base._trees import add_scaled, squared_norm, widen
+from fbls_jax._base._matrices import Layout
+from fbls_jax._base._trees import add_scaled, rms, squared_norm, widen
 from fbls_jax.jacobian._jacobian import Jacobian, Latent
 from fbls_jax.jacobian._products import product_features
 from fbls_jax.search._latent_models import Line
@@ -23,9 +25,12 @@ class Radius(NamedTuple):
     pretrained_radius: float | None
     schedule: optax.Schedule | None
 
-    def at(self, step: jax.Array, trained: jax.Array) -> jax.Array:
+    def at(self, step: jax.Array, trained: jax.Array, jacobian: Jacobian) -> jax.Array:
         """The radius for a move at the schedule's peak."""
+        plain: Any
         plain, own = (jnp.inf if r is None else r for r in self[:2])
+        if self.latent_radius is not None and self.pretrained_radius is not None:
+            plain = jnp.minimum(jnp.maximum(plain * _fullness(jacobian), own), plain)
         narrowest = _constants.NARROWEST_RADIUS ** (1 if self.schedule else 2)
         radius = jnp.where(trained, own, plain) * jnp.maximum(default_decay(step), narrowest)
         if self.schedule is None:
@@ -33,6 +38,18 @@ class Radius(NamedTuple):
         # Random weights move far at first, and only the steps that are taken must keep in.
         warming = (self.schedule(step + 1) > self.schedule(step)) & ~trained
         return radius / jnp.where(warming, self.schedule(step), 1)
+
+
+def _fullness(jacobian: Jacobian) -> jax.Array:
+    """The smallest of the encoder's matrices over a usual start, up to 1; or 0 with no encoder.
+
+    A smaller matrix still takes the step of a usual one, which only the radius can cut to size.
+    """
+    ratios: list[Any] = [float(jacobian.latent is not None)]
+    for x in itertools.compress(jax.tree.leaves(jacobian.params), jacobian.shared):
+        if not (layout := Layout.guess(jnp.shape(x))).is_vector:
+            ratios.append(rms(x) / layout.usual_size)
+    return jnp.array(ratios).min()
 
 
 def room(
