@@ -17,6 +17,13 @@ def _compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _free_programs():
+    """Each compiled kernel is a memory map, and Linux allows a process 65,530 by default."""
+    yield
+    jax.clear_caches()
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--accelerator-routes", action="store_true", help="on a CPU, run the code for a GPU or TPU"
