@@ -106,16 +106,19 @@ def test_the_radius_of_trained_weights_holds_on_the_steps_own_batch():
         assert ceiling(join) == pytest.approx(0.3 * 1.15**-0.75, rel=0.02)
 
 
-@pytest.mark.parametrize(("size", "radius"), [(2, 1), (0.6, 0.6), (0.05, 0.4)])
-def test_the_radius_of_random_weights_is_their_size_over_a_usual_start(size, radius):
+@pytest.mark.parametrize(
+    ("size", "rate", "radius"),
+    [(2, 0.99, 0.9), (0.6, 0.99, 0.54), (0.05, 0.99, 0.4), (2, 1.01, 0.4)],
+)
+def test_the_radius_of_random_weights_is_their_size_over_a_usual_start(size, rate, radius):
     def losses(params):
         z = fb.shared(params["z"] + 0 * params["matrix"].sum())
         return jnp.square(z).sum(keepdims=True) / 2
 
-    radii = {"latent_radius": 1.0, "pretrained_radius": 0.4, "pretrained": False}
-    search = fb.scale_by_latent_linesearch(1, max_learning_rate=1.5, **radii)
+    radii = {"latent_radius": 0.9, "pretrained_radius": 0.4, "pretrained": False}
+    search = fb.scale_by_latent_linesearch(1, max_learning_rate=rate, **radii)
     tx = optax.chain(fb.min_norm(1), optax.scale(-1), search)
     params = {"z": jnp.array([1.0, -1.0]), "matrix": jnp.full((16, 16), size / 4)}
     _, state, _ = fb.make_step(losses, tx)(params, tx.init(params))
     # The gradient is z, so a step of η moves z by η of its spread.
-    assert 1.5 * state[-1].memory.ceiling == pytest.approx(radius, rel=1e-3)
+    assert rate * state[-1].memory.ceiling == pytest.approx(radius, rel=1e-3)

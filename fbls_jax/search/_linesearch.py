@@ -15,7 +15,7 @@ from fbls_jax.search._backtracking import Backtracking, Outcome, SearchStatus, i
 from fbls_jax.search._latent_models import LatentModel, Line, model_line
 from fbls_jax.search._memory import SearchMemory
 from fbls_jax.search._pretrained import as_bits, look_trained
-from fbls_jax.search._radius import Radius, room
+from fbls_jax.search._radius import Radius, measure_move
 from fbls_jax.search._step import Step, check_inputs
 
 
@@ -90,7 +90,7 @@ def scale_by_latent_linesearch(
         pretrained_radius: takes the place of `latent_radius` for trained weights. If it is given,
             heads that do not look trained are spared what the radius takes off the step. And
             `latent_radius` then shrinks, as far as this, with the encoder's smallest matrix over a
-            usual start, or all the way with no latent.
+            usual start, or all the way with no latent or after a move of over 1.
         pretrained: whether they are trained. By default `init` judges by their singular values.
         schedule: a multiplier of the step. Unlike one inside the optimiser, the radius cannot undo
             its decay.
@@ -158,8 +158,8 @@ def scale_by_latent_linesearch(
             return outcome, memory
         trained = step.pretrained > 0
         straight, rises = _forecast(line, probe, first.losses, mask, slack)
-        limit = radius.at(state.steps, trained, step.jacobian)
-        spare = room(step.jacobian, limit, trained, line, probe, step.watched)
+        move = measure_move(step.jacobian, trained, line, probe, step.watched)
+        spare = radius.room(move, state.steps, trained, step.jacobian)
         early = (state.steps < _constants.FIRST_SEARCHES) & (peak < max_learning_rate)
         memory = memory.revised(jnp.where(straight, jnp.inf, spare), early & rises)
         memory = memory._replace(pretrained=step.pretrained)

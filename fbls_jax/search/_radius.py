@@ -25,19 +25,23 @@ class Radius(NamedTuple):
     pretrained_radius: float | None
     schedule: optax.Schedule | None
 
-    def at(self, step: jax.Array, trained: jax.Array, jacobian: Jacobian) -> jax.Array:
-        """The radius for a move at the schedule's peak."""
+    def room(
+        self, move: jax.Array, step: jax.Array, trained: jax.Array, jacobian: Jacobian
+    ) -> jax.Array:
+        """The radius over a move at the schedule's peak."""
         plain: Any
         plain, own = (jnp.inf if r is None else r for r in self[:2])
         if self.latent_radius is not None and self.pretrained_radius is not None:
-            plain = jnp.minimum(jnp.maximum(plain * _fullness(jacobian), own), plain)
+            # Scrambled features move by only √2, so a move past 1 may stand for any length.
+            earned = plain * _fullness(jacobian) * (move < 1)
+            plain = jnp.minimum(jnp.maximum(earned, own), plain)
         narrowest = _constants.NARROWEST_RADIUS ** (1 if self.schedule else 2)
         radius = jnp.where(trained, own, plain) * jnp.maximum(default_decay(step), narrowest)
         if self.schedule is None:
-            return radius
+            return radius / move
         # Random weights move far at first, and only the steps that are taken must keep in.
         warming = (self.schedule(step + 1) > self.schedule(step)) & ~trained
-        return radius / jnp.where(warming, self.schedule(step), 1)
+        return radius / jnp.where(warming, self.schedule(step), 1) / move
 
 
 def _fullness(jacobian: Jacobian) -> jax.Array:
@@ -52,15 +56,14 @@ def _fullness(jacobian: Jacobian) -> jax.Array:
     return jnp.array(ratios).min()
 
 
-def room(
+def measure_move(
     jacobian: Jacobian,
-    radius: jax.Array,
     trained: jax.Array,
     line: Line,
     size: jax.Array,
     update: Any,
 ) -> jax.Array:
-    """The radius over the move of a step of this size."""
+    """How far a step of this size moves the features, over their spread."""
     least = jnp.where(trained, 0, _constants.LEAST_SPREAD).astype(size.dtype)
 
     @jax.jit
@@ -69,19 +72,19 @@ def room(
         return [x for x in found if 2 * x.size > max(map(jnp.size, found))][-_LAYERS:]
 
     if not (before := jacobian.latent or features(jacobian.params)):
-        return radius / (size * jnp.sqrt(squared_norm(update) / squared_norm(jacobian.params)))
+        return size * jnp.sqrt(squared_norm(update) / squared_norm(jacobian.params))
     floors = [least**2 * float(x.size * jacobian.psum(1)) for x in before]
     still = jnp.maximum(_spreads(jacobian, before), jnp.array(floors))
 
     if jacobian.latent is not None:  # A large array that stands still must hide nothing.
         moving = _spreads(jacobian, line.velocity)
         spread = jnp.where(moving.any(), still.sum(where=moving != 0), 1)
-        return radius / (size * jnp.sqrt(moving.sum() / spread))
+        return size * jnp.sqrt(moving.sum() / spread)
     after = features(add_scaled(jacobian.params, size, update))
     moving = _spreads(jacobian, [widen(b) - widen(a) for a, b in zip(before, after, strict=True)])
     # A layer that was not finite before the step belongs to a masked task.
     ratios = jnp.where(moving == 0, 0, jnp.sqrt(moving / still))
-    return radius / ratios.max(where=jnp.isfinite(still), initial=0)
+    return ratios.max(where=jnp.isfinite(still), initial=0)
 
 
 def _spreads(jacobian: Jacobian, arrays: Latent) -> jax.Array:
