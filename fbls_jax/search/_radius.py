@@ -44,12 +44,14 @@ class Radius(NamedTuple):
         return radius / jnp.where(warming, self.schedule(step), 1) / move
 
 
-def _fullness(jacobian: Jacobian) -> jax.Array:
+def _fullness(jacobian: Jacobian) -> jax.Array | float:
     """The smallest of the encoder's matrices over a usual start, up to 1; or 0 with no encoder.
 
     A smaller matrix still takes the step of a usual one, which only the radius can cut to size.
     """
-    ratios: list[Any] = [float(jacobian.latent is not None)]
+    if jacobian.latent is None:
+        return 0.0
+    ratios: list[Any] = [1.0]
     for x in itertools.compress(jax.tree.leaves(jacobian.params), jacobian.shared):
         if not (layout := Layout.guess(jnp.shape(x))).is_vector:
             ratios.append(rms(x) / layout.usual_size)
